@@ -1,0 +1,97 @@
+//! The recorded datagram.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, IntoStaticStr};
+
+use crate::{HEADER_LEN, Header};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Display, EnumString, IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum PortRole {
+    Mktdata,
+    Refdata,
+    Snapshot,
+}
+
+impl PortRole {
+    /// In the order of an object's interface ids.
+    pub const ALL: [Self; 3] = [Self::Mktdata, Self::Refdata, Self::Snapshot];
+
+    /// The role on which the specs send this datagram's first message.
+    pub fn implied_by(payload: &[u8]) -> Self {
+        match payload.get(HEADER_LEN) {
+            Some(0x02 | 0x07 | 0x09) => Self::Refdata,
+            Some(0x20..=0x22 | 0x42) => Self::Snapshot,
+            _ => Self::Mktdata,
+        }
+    }
+}
+
+/// Who read the clock when a datagram arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
+pub enum StampKind {
+    KernelSoftware,
+    ApplicationFallback,
+}
+
+/// One path's view of one channel: the owner of a sequence series.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ChannelInstance {
+    pub source_addr: Ipv4Addr,
+    pub channel_id: u8,
+    pub dst_port: u16,
+}
+
+impl Hash for ChannelInstance {
+    // One word rather than three fields: this is hashed for most datagrams.
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let rest = u64::from(self.channel_id) << 16 | u64::from(self.dst_port);
+        state.write_u64(u64::from(self.source_addr.to_bits()) << 24 | rest);
+    }
+}
+
+impl fmt::Display for ChannelInstance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} channel {} port {}", self.source_addr, self.channel_id, self.dst_port)
+    }
+}
+
+/// One UDP payload, with what was observed of its arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Datagram<'a> {
+    /// Unix nanoseconds on the recorder's clock.
+    pub recv_ns: u64,
+    pub stamp_kind: StampKind,
+    pub src: SocketAddrV4,
+    pub dst: SocketAddrV4,
+    pub role: PortRole,
+    /// 0 if it was not observed.
+    pub ttl: u8,
+    pub payload: &'a [u8],
+    /// The payload's length on the wire; above `payload.len()` if the capture cut it short.
+    pub wire_len: u32,
+    /// The recorder's own losses since the previous datagram of the drop scope.
+    pub drops_before: u64,
+}
+
+impl<'a> Datagram<'a> {
+    /// The header and the instance that it names, unless the payload is too short for one.
+    #[inline]
+    pub fn sequenced(&self) -> Option<(ChannelInstance, Header<'a>)> {
+        let header = Header::new(self.payload)?;
+        let instance = ChannelInstance {
+            source_addr: *self.src.ip(),
+            channel_id: header.channel_id(),
+            dst_port: self.dst.port(),
+        };
+        Some((instance, header))
+    }
+}

@@ -1,0 +1,115 @@
+//! What a recorder declares about its own blind spots.
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, IntoStaticStr};
+
+use crate::PortRole;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Display, EnumString, IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Cause {
+    /// The packet ring was full.
+    Ring,
+    /// A socket's receive queue was full.
+    Socket,
+    /// There was nowhere to put what had been captured.
+    Writer,
+    /// The device dropped it, before the point of capture.
+    Interface,
+    /// Nothing was listening: the link was down, or the process was not running.
+    Blind,
+}
+
+impl Cause {
+    /// Whether this is a counted drop of the recorder's own.
+    pub fn is_capture_drop(self) -> bool {
+        matches!(self, Self::Ring | Self::Socket | Self::Writer)
+    }
+}
+
+/// A declared loss. Times are Unix nanoseconds on the recorder's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Loss {
+    pub from_ns: u64,
+    pub to_ns: u64,
+    pub cause: Cause,
+    /// Packets lost. A blind interval has no count.
+    #[serde(default)]
+    pub count: Option<u64>,
+    /// Set if only this role's socket was affected.
+    #[serde(default)]
+    pub role: Option<PortRole>,
+    /// Of an interface's drops, those in its missed, FIFO or overrun counter. The rest may
+    /// be traffic that nobody wanted.
+    #[serde(default)]
+    pub overruns: Option<u64>,
+}
+
+impl Loss {
+    pub fn counted(cause: Cause, count: u64, from_ns: u64, to_ns: u64) -> Self {
+        Self { cause, count: Some(count), ..Self::blind(from_ns, to_ns) }
+    }
+
+    pub fn blind(from_ns: u64, to_ns: u64) -> Self {
+        let (from_ns, to_ns) = (from_ns.min(to_ns), from_ns.max(to_ns));
+        Self { from_ns, to_ns, cause: Cause::Blind, count: None, role: None, overruns: None }
+    }
+
+    /// The count if these are the recorder's own drops, else 0.
+    pub fn capture_drops(&self) -> u64 {
+        self.count.filter(|_| self.cause.is_capture_drop()).unwrap_or(0)
+    }
+
+    /// Grows to cover `other` as well.
+    pub fn absorb(&mut self, other: &Self) {
+        let sum = |a: Option<u64>, b: Option<u64>| a.map(|a| a.saturating_add(b.unwrap_or(0)));
+        self.from_ns = self.from_ns.min(other.from_ns);
+        self.to_ns = self.to_ns.max(other.to_ns);
+        self.count = sum(self.count, other.count);
+        self.overruns = sum(self.overruns, other.overruns);
+        self.role = self.role.filter(|_| self.role == other.role);
+    }
+}
+
+/// Pairs a [`Note::Opens`] with the [`Note::Loss`] that ends it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SpanKey {
+    /// Which of the feed's rings.
+    pub ring: u16,
+    pub cause: Cause,
+    pub role: Option<PortRole>,
+}
+
+/// A statement placed among the datagrams.
+///
+/// Its position is the evidence, since stamps can run backwards. Only interface drops, which
+/// are polled, are placed by their times.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note {
+    /// A loss lies between here and the next [`Note::Loss`] with this key.
+    Opens { key: SpanKey, at_ns: u64 },
+    /// A loss, exactly here unless it was opened earlier.
+    Loss { ring: u16, loss: Loss },
+    /// A few of the drops declared elsewhere may have fallen here instead.
+    Doubt { at_ns: u64 },
+}
+
+impl Note {
+    /// Its place when several rings are merged by time.
+    pub fn at_ns(&self) -> u64 {
+        match *self {
+            Self::Opens { at_ns, .. } | Self::Doubt { at_ns } => at_ns,
+            Self::Loss { loss, .. } => loss.to_ns,
+        }
+    }
+
+    pub fn key(&self) -> Option<SpanKey> {
+        match *self {
+            Self::Opens { key, .. } => Some(key),
+            Self::Loss { ring, loss } => Some(SpanKey { ring, cause: loss.cause, role: loss.role }),
+            Self::Doubt { .. } => None,
+        }
+    }
+}
