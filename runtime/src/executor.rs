@@ -10,6 +10,7 @@ use glommio::io::{PollState, PollableFd};
 pub use glommio::net::TcpStream;
 pub use glommio::timer::sleep;
 use glommio::{LocalExecutorBuilder, Placement};
+pub use glommio::{Task, spawn_local as spawn};
 use nix::sys::resource::{Resource, getrlimit};
 
 /// glommio refuses to start with less.
@@ -53,11 +54,6 @@ pub fn block_on<T>(main: impl Future<Output = T>) -> Result<T, Denied> {
     let builder = LocalExecutorBuilder::new(Placement::Unbound).io_memory(0);
     let executor = builder.make().map_err(|error| Denied::Other(error.to_string()))?;
     Ok(executor.run(main))
-}
-
-/// Starts a task beside the current one. It ends with the executor at the latest.
-pub fn spawn(task: impl Future<Output = ()> + 'static) {
-    glommio::spawn_local(task).detach();
 }
 
 /// `None` if `work` took longer than `limit`.

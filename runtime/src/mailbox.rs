@@ -56,21 +56,14 @@ impl<T> Inbox<T> {
 
     /// Waits for a message, until `timeout` passes or `stop` is requested.
     pub fn next_within(&self, timeout: Duration, stop: &Stop) -> Option<T> {
-        let either = flume::Selector::new().recv(&self.0, Result::ok).recv(stop.channel(), |_| None);
+        let either =
+            flume::Selector::new().recv(&self.0, Result::ok).recv(stop.channel(), |_| None);
         either.wait_timeout(timeout).ok().flatten()
     }
 
     /// Blocks for a message; `None` once every sender is gone.
     pub fn next_blocking(&self) -> Option<T> {
         self.0.recv().ok()
-    }
-
-    /// Never resolves once every sender is gone.
-    pub async fn next(&self) -> T {
-        match self.0.recv_async().await {
-            Ok(message) => message,
-            Err(_) => std::future::pending().await,
-        }
     }
 }
 

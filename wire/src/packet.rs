@@ -219,7 +219,8 @@ impl Udp<'_> {
     pub fn sendable_headers(&self) -> [u8; HEADERS_LEN] {
         let mut out = self.synthesised_headers();
         let [_, b, c, d] = self.dst.ip().octets();
-        let to = if self.dst.ip().is_multicast() { [1, 0, 0x5E, b & 0x7F, c, d] } else { [0xFF; 6] };
+        let to =
+            if self.dst.ip().is_multicast() { [1, 0, 0x5E, b & 0x7F, c, d] } else { [0xFF; 6] };
         out[..6].copy_from_slice(&to);
         out[6] = 0x02;
         out[8..12].copy_from_slice(&self.src.ip().octets());

@@ -14,7 +14,9 @@ const RESTART_RUN: u32 = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrival {
     InOrder,
-    Gap { missing: u64 },
+    Gap {
+        missing: u64,
+    },
     Duplicate,
     Reordered,
     Backward,

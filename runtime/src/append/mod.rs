@@ -28,7 +28,11 @@ const SYNC_ID: u64 = u64::MAX;
 
 enum Work {
     Create(CString),
-    Write { region: Range<usize>, offset: u64, mark: u64 },
+    Write {
+        region: Range<usize>,
+        offset: u64,
+        mark: u64,
+    },
     /// Syncs first.
     Close,
 }
@@ -79,8 +83,11 @@ impl Appender {
         let memory = MmapRaw::from(MmapOptions::new().len(capacity).map_anon()?);
         // Huge pages make a write one segment instead of hundreds. Only speed depends on it.
         let _ = memory.advise(Advice::HugePage);
+        let ring = IoUring::new(2 * WRITES_IN_FLIGHT as u32)?;
+        // The kernel's workers ignore this thread's affinity unless told, which needs Linux 5.14.
+        let _ = ring.submitter().register_iowq_aff(&own_cpus());
         Ok(Self {
-            ring: IoUring::new(2 * WRITES_IN_FLIGHT as u32)?,
+            ring,
             memory,
             region_lengths,
             filling: 0..0,
@@ -134,7 +141,8 @@ impl Appender {
     pub fn write(&mut self, len: usize, mark: u64) {
         assert!(len > 0 && len <= self.filling.len() && len.is_multiple_of(ALIGN));
         let region = self.filling.start..self.filling.start + len;
-        self.queue.push_back((Work::Write { region, offset: self.next_offset, mark }, Step::Queued));
+        self.queue
+            .push_back((Work::Write { region, offset: self.next_offset, mark }, Step::Queued));
         self.next_offset += len as u64;
         self.filling = 0..0;
     }
@@ -151,6 +159,7 @@ impl Appender {
         }
         self.front_id += self.queue.len() as u64;
         self.queue.clear();
+        self.filling = 0..0;
         (self.unsynced_since, self.progress.failing) = (None, None);
         self.queue.extend(self.file.map(|_| (Work::Close, Step::Queued)));
         true
@@ -290,6 +299,15 @@ impl Appender {
         self.progress.failing = Some((io::Error::from_raw_os_error(errno), since));
         self.progress.failures += 1;
         self.retry_at = Some(now + RETRY_AFTER);
+    }
+}
+
+fn own_cpus() -> libc::cpu_set_t {
+    // SAFETY: all zeros is an empty set, and the call writes no more than the size it is given.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sched_getaffinity(0, size_of::<libc::cpu_set_t>(), &mut set);
+        set
     }
 }
 

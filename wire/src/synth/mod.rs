@@ -36,8 +36,9 @@ pub const GAP_LEN: u64 = 7;
 /// Datagrams that a plan needs for each of its faults, so that they stay apart.
 pub const ROOM_PER_FAULT: u64 = 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[derive(Display, EnumIter, EnumString, VariantNames)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Display, EnumIter, EnumString, VariantNames,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Fault {
@@ -244,7 +245,8 @@ impl Publisher {
                 (Feed::TopOfBook, count)
             }
         };
-        let every_tenth = |fault| self.index.is_multiple_of(10) && self.plan.faults.contains(&fault);
+        let every_tenth =
+            |fault| self.index.is_multiple_of(10) && self.plan.faults.contains(&fault);
         let header = HeaderFields {
             magic: feed.magic(),
             schema_version: if every_tenth(Fault::UnknownSchemaVersion) { 0xFE } else { 3 },

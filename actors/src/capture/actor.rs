@@ -1,0 +1,146 @@
+//! The capture actor: one pinned executor that turns its taps and tends their outputs.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use dz_runtime::Context;
+use dz_runtime::executor::{self, Readable};
+use futures_lite::future;
+
+use super::{Drained, Now, Sink, Tap};
+
+const IDLE_TICK: Duration = Duration::from_millis(100);
+const UNSETTLED_TICK: Duration = Duration::from_millis(20);
+const SHORT_TICK: Duration = Duration::from_millis(2);
+/// Packets already on their way when the stop comes are still taken.
+const GRACE: Duration = Duration::from_millis(50);
+/// Bytes a second that a pause must leave room for: 100 Gbit/s.
+const LINE_RATE: f64 = 12.5e9;
+const PAUSE_MAX: Duration = Duration::from_millis(4);
+
+/// A sink with I/O of its own, which the actor drives.
+pub(crate) trait Output: Sink {
+    /// Readable when a turn would make progress.
+    fn descriptor(&self) -> Option<RawFd>;
+
+    fn begin_turn(&mut self, now: Now) -> io::Result<()>;
+
+    /// Returns the time since which what it took is lost, if it had to give that up.
+    fn end_turn(&mut self, drained: Drained) -> io::Result<Option<u64>>;
+
+    /// When it next needs a turn, whatever arrives.
+    fn deadline(&self) -> Option<Instant>;
+
+    /// Called after the last packet, until it says that everything is safe.
+    fn finish(&mut self) -> bool;
+}
+
+/// `buffer` is the size of each tap's ring or socket queue.
+pub(crate) fn run<O: Output>(
+    taps: &mut [Tap],
+    outputs: Vec<O>,
+    buffer: u64,
+    context: &Context,
+) -> anyhow::Result<()> {
+    // Sleeping briefly while traffic flows, instead of waking for every block, spares both this
+    // CPU and the one that would have to wake it.
+    let pause = Duration::from_secs_f64(buffer as f64 / LINE_RATE).min(PAUSE_MAX);
+    let lanes = taps.iter_mut().zip(outputs);
+    let lanes = lanes.map(|(tap, output)| Lane { tap, output, intake: None, completions: None });
+    Ok(executor::block_on(turn_lanes(lanes.collect(), pause, context))??)
+}
+
+struct Lane<'a, O> {
+    /// With the generation of the tap that they belong to.
+    intake: Option<(u64, Vec<Readable>)>,
+    completions: Option<Readable>,
+    tap: &'a mut Tap,
+    output: O,
+}
+
+impl<O: Output> Lane<'_, O> {
+    fn turn(&mut self, now: Now) -> io::Result<Drained> {
+        self.output.begin_turn(now)?;
+        let drained = self.tap.turn(&mut self.output, now)?;
+        if let Some(kept_ns) = self.output.end_turn(drained)? {
+            self.tap.lost_since(kept_ns, now);
+        }
+        if self.intake.as_ref().is_none_or(|(generation, _)| *generation != self.tap.generation()) {
+            let waits =
+                self.tap.descriptors().iter().map(Readable::new).collect::<io::Result<_>>()?;
+            self.intake = Some((self.tap.generation(), waits));
+        }
+        if self.completions.is_none() {
+            self.completions = self.output.descriptor().as_ref().map(Readable::new).transpose()?;
+        }
+        Ok(drained)
+    }
+
+    fn poll(&mut self, drained: Drained, context: &mut std::task::Context<'_>) -> bool {
+        // A retiring ring is always readable, since its device reports an error.
+        let listens = drained == Drained::Empty && !self.tap.is_unsettled();
+        let intake = self.intake.iter_mut().filter(|_| listens).flat_map(|(_, waits)| waits);
+        intake
+            .chain(&mut self.completions)
+            .filter_map(|wait| wait.poll(context).is_ready().then_some(()))
+            .count()
+            > 0
+    }
+}
+
+async fn turn_lanes<O: Output>(
+    mut lanes: Vec<Lane<'_, O>>,
+    pause: Duration,
+    context: &Context,
+) -> io::Result<()> {
+    let mut states = vec![Drained::Empty; lanes.len()];
+    let (mut stop_at, mut packets, mut active_at) = (None, 0, None::<Instant>);
+    loop {
+        context.fault_point();
+        let now = Now::read();
+        if context.stop.is_requested() && *stop_at.get_or_insert(now.instant + GRACE) <= now.instant
+        {
+            lanes.iter_mut().for_each(|lane| lane.tap.stop(now));
+            let finish =
+                |lane: &mut Lane<O>| (lane.tap.is_finished() && lane.output.finish()).then_some(());
+            if lanes.iter_mut().filter_map(finish).count() == lanes.len() {
+                lanes.iter_mut().for_each(|lane| lane.tap.report_finally(now.instant));
+                return Ok(());
+            }
+        }
+        for (lane, state) in lanes.iter_mut().zip(&mut states) {
+            *state = lane.turn(now)?;
+        }
+        if states.contains(&Drained::Busy) {
+            continue;
+        }
+
+        let total = lanes.iter().map(|lane| lane.tap.packets()).sum();
+        if std::mem::replace(&mut packets, total) != total && !states.contains(&Drained::Blocked) {
+            let flowing =
+                active_at.replace(now.instant).is_some_and(|at| now.instant - at < 3 * pause);
+            if flowing && pause >= Duration::from_millis(1) {
+                executor::sleep(pause).await;
+                continue;
+            }
+        }
+        let tick = match stop_at {
+            Some(_) => SHORT_TICK,
+            None if lanes.iter().any(|lane| lane.tap.is_unsettled()) => UNSETTLED_TICK,
+            None => IDLE_TICK,
+        };
+        // Room may have been made at the end of a turn, with no completion left to say so.
+        let tick = if states.contains(&Drained::Blocked) { SHORT_TICK } else { tick };
+        let deadlines = lanes.iter().filter_map(|lane| lane.output.deadline());
+        let tick =
+            deadlines.map(|at| at.saturating_duration_since(now.instant)).fold(tick, Duration::min);
+        let ready = future::poll_fn(|context| {
+            let lanes = lanes.iter_mut().zip(&states);
+            let ready = lanes.filter_map(|(lane, state)| lane.poll(*state, context).then_some(()));
+            if ready.count() > 0 { Poll::Ready(()) } else { Poll::Pending }
+        });
+        executor::within(tick, ready).await;
+    }
+}

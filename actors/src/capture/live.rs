@@ -1,0 +1,114 @@
+//! Capture and health with no archive, no executor and no thread of its own.
+
+use std::os::fd::AsFd;
+
+use dz_wire::packet::{Ipv4, Udp};
+use dz_wire::{Datagram, Flow, Note, Observer, Reassembler, Source};
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::{Captured, Drained, Full, Link, Now, Sink, Tap};
+use crate::health::Health;
+use crate::{CaptureSettings, FeedSettings};
+
+const WAIT_MS: u16 = 20;
+
+/// One live feed as a [`Source`]. It follows its device and declares its losses as the recorder does.
+pub struct LiveCapture {
+    link: Link,
+    tap: Tap,
+    decoder: LiveDecoder,
+}
+
+impl LiveCapture {
+    /// Joins the feed, or waits for its device if that is not up yet.
+    pub fn open(feed: &FeedSettings, capture: &CaptureSettings) -> anyhow::Result<Self> {
+        let (mut link, mut taps) = Link::new(feed, capture, vec![0])?;
+        let mut tap = taps.remove(0);
+        link.check()?;
+        if !link.is_attached() {
+            tap.blind_from(dz_runtime::wall_ns());
+        }
+        Ok(Self { link, tap, decoder: LiveDecoder::default() })
+    }
+
+    pub fn health(&self) -> &Health {
+        self.tap.health()
+    }
+
+    /// Takes nothing new. Polling ends once what is queued has been delivered.
+    pub fn stop(&mut self) {
+        self.tap.stop(Now::read());
+    }
+}
+
+impl Source for LiveCapture {
+    type Error = anyhow::Error;
+
+    /// Waits up to 20 ms if nothing is queued.
+    fn poll(&mut self, observer: &mut impl Observer) -> anyhow::Result<Flow> {
+        self.link.check()?;
+        let mut sink = Observing { decoder: &mut self.decoder, observer };
+        let drained = self.tap.turn(&mut sink, Now::read())?;
+        if self.tap.is_finished() {
+            return Ok(Flow::End);
+        }
+        if drained == Drained::Empty {
+            let intake = self.tap.descriptors().into_iter().filter(|_| !self.tap.is_unsettled());
+            let waits =
+                intake.chain([self.link.as_fd()]).map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let _ = poll(&mut waits.collect::<Vec<_>>(), WAIT_MS);
+        }
+        Ok(Flow::More)
+    }
+}
+
+/// Turns captured packets into datagrams.
+#[derive(Default)]
+struct LiveDecoder {
+    fragments: Reassembler,
+    /// Declared drops that no datagram has carried yet: by role, then for any role.
+    owed: [u64; 4],
+}
+
+struct Observing<'a, O> {
+    decoder: &'a mut LiveDecoder,
+    observer: &'a mut O,
+}
+
+impl<O: Observer> Sink for Observing<'_, O> {
+    fn packet(&mut self, packet: &Captured<'_>) -> Result<(), Full> {
+        let LiveDecoder { fragments, owed } = self.decoder;
+        let (role, recv_ns, stamp_kind) =
+            (packet.block.role, packet.block.recv_ns, packet.stamp_kind);
+        let mut deliver = |Udp { src, dst, ttl, payload, wire_len }: Udp<'_>| {
+            let drops_before =
+                [role as usize, 3].map(|at| std::mem::take(&mut owed[at])).iter().sum();
+            let datagram = Datagram {
+                recv_ns,
+                stamp_kind,
+                src,
+                dst,
+                role,
+                ttl,
+                payload,
+                wire_len,
+                drops_before,
+            };
+            self.observer.datagram(&datagram);
+        };
+        match (packet.fragment.map(Ipv4::new), packet.udp) {
+            (Some(Some(ip)), _) => fragments.push(ip, recv_ns, deliver),
+            (None, Some(udp)) => deliver(udp),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, note: &Note) -> Result<(), Full> {
+        if let Note::Loss { loss, .. } = note {
+            self.decoder.owed[loss.role.map_or(3, |role| role as usize)] += loss.capture_drops();
+        }
+        self.observer.note(note);
+        Ok(())
+    }
+}

@@ -1,0 +1,401 @@
+//! One ring of one feed (or its sockets), across every device that it is attached to in turn.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use dz_runtime::Inbox;
+use dz_storage::Framing;
+use dz_wire::{Cause, Loss, PortRole};
+
+use super::debts::{Debts, Next};
+use super::ring_intake::RingIntake;
+use super::socket_intake::SocketIntake;
+use super::{Captured, Drained, Now, Sink, filter};
+use crate::health::Health;
+
+/// While a sink is full for less than this, packets wait in the ring, which is the larger buffer.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// A packet that passed the filter just before it was closed is in the ring well within this.
+const IN_FLIGHT: Duration = Duration::from_millis(5);
+const RETIRE_LIMIT: Duration = Duration::from_secs(2);
+const REPORT_EVERY: Duration = Duration::from_millis(90);
+
+pub(super) enum Intake {
+    Ring(RingIntake),
+    Sockets(SocketIntake),
+}
+
+/// What a link tells its taps. Times are Unix nanoseconds.
+pub(super) enum Event {
+    Attached {
+        intake: Box<Intake>,
+        framing: Framing,
+        local_addr: Option<Ipv4Addr>,
+        at_ns: u64,
+    },
+    /// The device is gone or down. It was last seen working at `seen_ns`.
+    Detached {
+        seen_ns: u64,
+    },
+    CarrierLost {
+        seen_ns: u64,
+    },
+    CarrierBack {
+        at_ns: u64,
+    },
+    Mtu(u32),
+    InterfaceDrops(Loss),
+}
+
+/// A tap as others see it. The tap only ever tries the lock.
+#[derive(Clone)]
+pub(crate) struct TapReport {
+    pub health: Health,
+    pub ring_fill: f64,
+    pub datagrams_per_second: f64,
+    /// Of intervals that are over.
+    pub blind_ns: u64,
+    /// When the present blind interval began.
+    pub blind_since_ns: Option<u64>,
+    /// Packets handed on after the request to stop.
+    pub drained: u64,
+}
+
+/// Where the tap is in its traffic, and what it owes.
+struct Account {
+    debts: Debts,
+    report: TapReport,
+    /// The stamp of the latest packet that the sink took.
+    latest_ns: u64,
+    packets: u64,
+    full_since: Option<Instant>,
+}
+
+/// Carries an intake's packets and losses to the sink.
+pub(super) struct Delivery<'a, S> {
+    account: &'a mut Account,
+    sink: &'a mut S,
+    now: Now,
+}
+
+impl<S: Sink> Delivery<'_, S> {
+    /// False if the packet must be offered again later.
+    #[inline(always)]
+    pub fn packet(&mut self, packet: &Captured<'_>) -> bool {
+        let (role, recv_ns) = (packet.block.role, packet.block.recv_ns);
+        let clear = !self.account.debts.pending || self.declare(Next::Packet { role, recv_ns });
+        if clear && self.sink.packet(packet).is_ok() {
+            (self.account.latest_ns, self.account.full_since) = (recv_ns, None);
+        } else if !self.discard() {
+            return false;
+        }
+        self.account.packets += 1;
+        if let Some(udp) = &packet.udp {
+            self.account.report.health.observe(role, recv_ns, packet.stamp_kind, udp);
+        }
+        true
+    }
+
+    #[cold]
+    fn discard(&mut self) -> bool {
+        let full_since = *self.account.full_since.get_or_insert(self.now.instant);
+        let given_up = self.now.instant >= full_since + PATIENCE;
+        if given_up {
+            self.lost(Cause::Writer, None, 1);
+        }
+        given_up
+    }
+
+    #[cold]
+    fn declare(&mut self, next: Next) -> bool {
+        self.account.debts.declare(next, self.sink).is_ok()
+    }
+
+    pub fn health(&mut self) -> &mut Health {
+        &mut self.account.report.health
+    }
+
+    pub fn lost(&mut self, cause: Cause, role: Option<PortRole>, count: u64) {
+        if count > 0 {
+            self.account.debts.settle(cause, role, self.account.latest_ns, count, self.now);
+            self.health().count_drops(cause, role, count);
+        }
+    }
+
+    pub fn may_have_lost(&mut self, cause: Cause) {
+        self.account.debts.open(cause, self.account.latest_ns);
+    }
+
+    pub fn doubt(&mut self) {
+        self.account.debts.doubt(self.account.latest_ns);
+    }
+}
+
+pub(crate) struct Tap {
+    events: Inbox<Event>,
+    /// An event that could not be acted on yet.
+    deferred: Option<Event>,
+    intake: Option<Box<Intake>>,
+    /// The intake takes nothing new: since when, and when sight was lost.
+    retiring: Option<(Instant, u64)>,
+    /// Packets handed on when the request to stop came.
+    stopping: Option<u64>,
+    /// Rises whenever [`Self::descriptors`] would change.
+    generation: u64,
+    account: Account,
+    shared: Arc<Mutex<TapReport>>,
+    reported: (Instant, u64),
+    rate_mark: (Instant, u64),
+}
+
+impl Tap {
+    pub(super) fn new(ring: u16, events: Inbox<Event>, health: Health, now: Now) -> Self {
+        let (ring_fill, datagrams_per_second, blind_ns, blind_since_ns, drained) =
+            Default::default();
+        let report = TapReport {
+            health,
+            ring_fill,
+            datagrams_per_second,
+            blind_ns,
+            blind_since_ns,
+            drained,
+        };
+        let (debts, latest_ns) = (Debts::new(ring), now.wall_ns);
+        Self {
+            events,
+            deferred: None,
+            intake: None,
+            retiring: None,
+            stopping: None,
+            generation: 0,
+            shared: Arc::new(Mutex::new(report.clone())),
+            account: Account { debts, report, latest_ns, packets: 0, full_since: None },
+            reported: (now.instant, 0),
+            rate_mark: (now.instant, 0),
+        }
+    }
+
+    pub fn shared_report(&self) -> Arc<Mutex<TapReport>> {
+        self.shared.clone()
+    }
+
+    pub fn health(&self) -> &Health {
+        &self.account.report.health
+    }
+
+    /// Packets handed on or discarded so far.
+    pub fn packets(&self) -> u64 {
+        self.account.packets
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Readable when there are packets.
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        match self.intake.as_deref() {
+            Some(Intake::Ring(intake)) => vec![intake.ring.as_fd()],
+            Some(Intake::Sockets(intake)) => {
+                intake.ports.iter().map(|it| it.member.socket.as_fd()).collect()
+            }
+            None => Vec::new(),
+        }
+    }
+
+    /// Whether it is between devices, and so should be looked at more often.
+    pub fn is_unsettled(&self) -> bool {
+        self.intake.is_none() || self.retiring.is_some()
+    }
+
+    /// Nothing is seen from `from_ns` until the next attachment.
+    pub fn blind_from(&mut self, from_ns: u64) {
+        self.account.debts.open(Cause::Blind, from_ns);
+        self.account.report.blind_since_ns.get_or_insert(from_ns);
+    }
+
+    fn sighted(&mut self, at_ns: u64, now: Now) {
+        self.account.debts.end_blindness(at_ns, now);
+        let report = &mut self.account.report;
+        report.blind_ns +=
+            report.blind_since_ns.take().map_or(0, |since| at_ns.saturating_sub(since));
+    }
+
+    /// What the sink took after `kept_ns` may not have been kept.
+    pub fn lost_since(&mut self, kept_ns: u64, now: Now) {
+        let was_blind = self.account.report.blind_since_ns.is_some();
+        self.blind_from(kept_ns);
+        if !was_blind {
+            self.sighted(now.wall_ns, now);
+        }
+    }
+
+    /// Takes nothing new from here on. It is finished once what is queued has been handed on.
+    pub fn stop(&mut self, now: Now) {
+        if self.stopping.is_none() {
+            self.stopping = Some(self.account.packets);
+            self.retire(now.wall_ns, now);
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.stopping.is_some() && self.intake.is_none() && self.account.debts.is_empty()
+    }
+
+    fn retire(&mut self, seen_ns: u64, now: Now) {
+        // On a device that is gone these can fail, and nothing can arrive anyway.
+        match self.intake.as_deref() {
+            Some(Intake::Ring(intake)) => {
+                drop(intake.ring.socket().set_filter(filter::reject_all()))
+            }
+            Some(Intake::Sockets(intake)) => {
+                intake.ports.iter().for_each(|it| drop(it.member.leave()))
+            }
+            None => return,
+        }
+        self.retiring.get_or_insert((now.instant, seen_ns));
+    }
+
+    /// Moves what is waiting into `sink`.
+    pub fn turn<S: Sink>(&mut self, sink: &mut S, now: Now) -> io::Result<Drained> {
+        while self.retiring.is_none()
+            && let Some(event) = self.deferred.take().or_else(|| self.events.try_next())
+        {
+            self.deferred = self.apply(event, sink, now);
+            if self.deferred.is_some() {
+                break;
+            }
+        }
+        let packets = self.account.packets;
+        let mut delivery = Delivery { account: &mut self.account, sink, now };
+        let drained = match self.intake.as_deref_mut() {
+            Some(Intake::Ring(intake)) => intake.drain(&mut delivery)?,
+            Some(Intake::Sockets(intake)) => intake.drain(&mut delivery)?,
+            None => Drained::Empty,
+        };
+        let finished_retiring = match (self.retiring, self.intake.as_deref_mut()) {
+            (Some((since, _)), Some(intake)) => {
+                intake.try_finish(drained, now.instant - since, &mut delivery)?
+            }
+            (None, Some(Intake::Ring(intake))) if delivery.account.packets == packets => {
+                intake.ring.socket().clear_error();
+                false
+            }
+            _ => false,
+        };
+        if let Some((_, seen_ns)) = self.retiring.take_if(|_| finished_retiring) {
+            (self.intake, self.generation) = (None, self.generation + 1);
+            // A stop is followed by the next run's declaration, not by this one's.
+            if self.stopping.is_none() {
+                self.blind_from(seen_ns.max(self.account.latest_ns));
+            }
+        }
+
+        let next = match drained {
+            _ if self.stopping.is_some() && self.intake.is_none() => Next::End(now),
+            Drained::Empty => Next::Quiet(now),
+            Drained::Busy | Drained::Blocked => Next::Unknown,
+        };
+        if self.account.debts.pending {
+            Delivery { account: &mut self.account, sink, now }.declare(next);
+        }
+        if now.instant >= self.reported.0 + REPORT_EVERY {
+            self.report(now.instant);
+        }
+        Ok(drained)
+    }
+
+    /// Hands `event` back if it has to wait.
+    fn apply(&mut self, event: Event, sink: &mut impl Sink, now: Now) -> Option<Event> {
+        match event {
+            // The message that the previous device had gone was dropped.
+            Event::Attached { .. } if self.intake.is_some() => {
+                self.retire(0, now);
+                return Some(event);
+            }
+            Event::Attached { framing, local_addr, .. }
+                if sink.attached(framing, local_addr).is_err() =>
+            {
+                return Some(event);
+            }
+            Event::Attached { intake, at_ns, .. } => {
+                (self.intake, self.generation) = (Some(intake), self.generation + 1);
+                self.sighted(at_ns, now);
+                if self.stopping.is_some() {
+                    self.retire(now.wall_ns, now);
+                }
+            }
+            Event::Detached { seen_ns } => self.retire(seen_ns, now),
+            Event::CarrierLost { seen_ns } => self.blind_from(seen_ns.max(self.account.latest_ns)),
+            Event::CarrierBack { at_ns } => self.sighted(at_ns, now),
+            Event::Mtu(mtu) => {
+                if let Some(Intake::Ring(intake)) = self.intake.as_deref_mut() {
+                    intake.set_mtu(mtu);
+                }
+            }
+            Event::InterfaceDrops(loss) => self.account.debts.interface_drops(loss),
+        }
+        None
+    }
+
+    /// Copies the report out, unless a reader holds it.
+    pub fn report(&mut self, now: Instant) {
+        let Account { report, packets, .. } = &mut self.account;
+        if let elapsed @ 1.0.. = (now - self.rate_mark.0).as_secs_f64() {
+            report.datagrams_per_second = (*packets - self.rate_mark.1) as f64 / elapsed;
+            self.rate_mark = (now, *packets);
+            if let Some(Intake::Sockets(intake)) = self.intake.as_deref_mut() {
+                intake.poll_drops();
+            }
+        }
+        report.drained = self.stopping.map_or(0, |before| *packets - before);
+        report.ring_fill = match self.intake.as_deref() {
+            Some(Intake::Ring(intake)) => intake.fill(),
+            _ => 0.0,
+        };
+        let Ok(mut shared) = self.shared.try_lock() else { return };
+        // The instance table is large, and changes only with a packet.
+        if *packets != self.reported.1 {
+            shared.health.instances.clone_from(&report.health.instances);
+        }
+        shared.health.counters.clone_from(&report.health.counters);
+        (shared.ring_fill, shared.datagrams_per_second) =
+            (report.ring_fill, report.datagrams_per_second);
+        (shared.blind_ns, shared.blind_since_ns) = (report.blind_ns, report.blind_since_ns);
+        shared.drained = report.drained;
+        self.reported = (now, *packets);
+    }
+
+    /// The last report, for which it is worth waiting.
+    pub fn report_finally(&mut self, now: Instant) {
+        self.report(now);
+        crate::lock(&self.shared).clone_from(&self.account.report);
+    }
+}
+
+impl Intake {
+    /// True once a retiring intake has handed on or written off all that it received.
+    fn try_finish<S: Sink>(
+        &mut self,
+        drained: Drained,
+        retiring_for: Duration,
+        delivery: &mut Delivery<'_, S>,
+    ) -> io::Result<bool> {
+        let exhausted = match self {
+            _ if retiring_for < IN_FLIGHT => false,
+            Self::Ring(intake) => intake.is_exhausted()?,
+            Self::Sockets(_) => drained == Drained::Empty,
+        };
+        // Only a block that the kernel never hands over is given up; a backlog is worked off.
+        let finished = exhausted || (retiring_for >= RETIRE_LIMIT && drained == Drained::Empty);
+        match self {
+            Self::Ring(intake) if finished => intake.write_off(delivery),
+            Self::Sockets(intake) if finished => intake.write_off(delivery)?,
+            _ => {}
+        }
+        Ok(finished)
+    }
+}

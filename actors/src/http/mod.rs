@@ -1,0 +1,109 @@
+//! The metrics and admin listeners: hyper on an executor of their own, away from capture.
+
+mod admin;
+mod exposition;
+mod record_metrics;
+mod status;
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::net::TcpListener;
+use std::rc::Rc;
+use std::time::Duration;
+
+use dz_runtime::Context;
+use dz_runtime::executor::{self, Readable, TcpStream};
+use futures_lite::future;
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, StatusCode};
+
+use crate::board::Board;
+pub(crate) use admin::answer as answer_admin;
+
+/// Beyond this the oldest is dropped, so idle clients cannot lock a scraper out.
+const CONNECTIONS_MAX: usize = 128;
+const CONNECTION_LIFE: Duration = Duration::from_secs(20);
+const REQUEST_MAX: usize = 16 << 10;
+
+pub(crate) type Request = hyper::Request<Incoming>;
+pub(crate) type Response = hyper::Response<Full<Bytes>>;
+
+fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, hyper::header::HeaderValue::from_static(content_type));
+    response
+}
+
+fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
+    respond(status, "text/plain; charset=utf-8", body)
+}
+
+pub(crate) fn answer_metrics(board: &Board, request: &Request) -> Response {
+    let probe = |problems: Vec<String>| match problems.is_empty() {
+        true => text(StatusCode::OK, "ok\n"),
+        false => text(StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n"),
+    };
+    match (request.method(), request.uri().path()) {
+        (&Method::GET, "/metrics") => {
+            respond(StatusCode::OK, exposition::CONTENT_TYPE, record_metrics::render(board))
+        }
+        (&Method::GET, "/healthz") => probe(board.unhealthy()),
+        (&Method::GET, "/readyz") => probe(board.unready()),
+        _ => text(StatusCode::NOT_FOUND, ""),
+    }
+}
+
+/// Answers one request on each connection, until the actor is stopped.
+pub(crate) fn serve(
+    listener: &TcpListener,
+    context: &Context,
+    answer: impl Fn(&Request) -> Response + 'static,
+) -> anyhow::Result<()> {
+    listener.set_nonblocking(true)?;
+    let answer = Rc::new(answer);
+    let accepting = async {
+        let (mut readable, mut connections) = (Readable::new(listener)?, VecDeque::new());
+        loop {
+            readable.wait().await;
+            context.fault_point();
+            let stream = match listener.accept() {
+                Ok((stream, _)) => TcpStream::from(socket2::Socket::from(stream)),
+                Err(_) => {
+                    // Out of descriptors, the listener stays readable.
+                    executor::sleep(Duration::from_millis(10)).await;
+                    continue;
+                }
+            };
+            connections.retain(|(done, _): &(Rc<Cell<bool>>, _)| !done.get());
+            if connections.len() == CONNECTIONS_MAX {
+                connections.pop_front();
+            }
+            let (answer, done) = (answer.clone(), Rc::new(Cell::new(false)));
+            let finished = done.clone();
+            let task = executor::spawn(async move {
+                let service =
+                    service_fn(|request| future::ready(Ok::<_, Infallible>(answer(&request))));
+                let mut builder = http1::Builder::new();
+                builder.keep_alive(false).half_close(true).max_buf_size(REQUEST_MAX);
+                let connection =
+                    builder.serve_connection(smol_hyper::rt::FuturesIo::new(stream), service);
+                executor::within(CONNECTION_LIFE, connection).await;
+                finished.set(true);
+            });
+            connections.push_back((done, task));
+        }
+    };
+    let stopping = async {
+        context.stop.requested().await;
+        anyhow::Ok(())
+    };
+    executor::block_on(future::or(stopping, accepting))?
+}

@@ -1,0 +1,83 @@
+//! The body of `GET /status`.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use dz_wire::SECOND;
+use serde_json::{Value, json};
+
+use crate::board::{Board, blind_seconds};
+use crate::health::Counters;
+use crate::lock;
+
+/// A feed that has been silent for longer is joined, perhaps, but not receiving.
+const RECEIVING_WITHIN_NS: u64 = 10 * SECOND;
+
+pub(super) fn status(board: &Board) -> Value {
+    let (archive, now_ns) = (&board.archive, dz_runtime::wall_ns());
+    let actors = board.actors().iter().map(|actor| {
+        let (spec, running, restarts) = (&actor.spec, actor.is_running(), actor.restarts());
+        json!({ "name": spec.name, "cpus": spec.cpus, "running": running, "restarts": restarts })
+    });
+    let errors = archive.feeds.iter().filter_map(|feed| {
+        let (at_ns, error) = lock(&feed.report).last_fault.clone()?;
+        Some(json!({ "feed": feed.spec, "at_ns": at_ns, "error": error }))
+    });
+    let on_tmpfs = nix::sys::statfs::statfs(&archive.settings.staging_dir)
+        .is_ok_and(|stats| stats.filesystem_type() == nix::sys::statfs::TMPFS_MAGIC);
+    let refused =
+        archive.feeds.iter().flat_map(|feed| &feed.writers).any(|it| it.buffered.load(Relaxed));
+    json!({
+        "identity": board.identity,
+        "run_id": archive.run.to_string(),
+        "uptime_seconds": now_ns.saturating_sub(board.started_ns) / SECOND,
+        "not_ready": board.unready(),
+        "feeds": (0..board.feeds.len()).map(|index| feed(board, index, now_ns)).collect::<Value>(),
+        "actors": actors.collect::<Value>(),
+        "disk": {
+            "used_bytes": archive.feeds.iter().map(|feed| lock(&feed.report).bytes).sum::<u64>(),
+            "budget_bytes": archive.settings.staging_max,
+            "held_bytes": archive.held_bytes.load(Relaxed),
+            "free_bytes": archive.free_bytes.load(Relaxed),
+            "compressor_backlog": archive.backlog.load(Relaxed),
+            "direct_io": !on_tmpfs && !refused,
+        },
+        "last_errors": errors.collect::<Value>(),
+    })
+}
+
+fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
+    let (feed, report) = (&board.feeds[index], lock(&board.archive.feeds[index].report).clone());
+    let taps = feed.taps();
+    let sum =
+        |of: fn(&Counters) -> u64| taps.iter().map(|tap| of(&tap.health.counters)).sum::<u64>();
+    let instances =
+        || taps.iter().flat_map(|tap| tap.health.instances.iter()).map(|(.., health)| health);
+    let latest_ns = taps.iter().map(|tap| tap.health.counters.latest_ns).max().filter(|ns| *ns > 0);
+    json!({
+        "feed": feed.settings.spec,
+        "group": feed.settings.group,
+        "interface": feed.settings.interface,
+        "joined": feed.link.joined.load(Relaxed),
+        "receiving": latest_ns.is_some_and(|ns| now_ns.saturating_sub(ns) < RECEIVING_WITHIN_NS),
+        "writable": board.is_writable(index),
+        "last_datagram_ns": latest_ns,
+        "datagrams": sum(Counters::datagrams),
+        "datagrams_by_ring": taps.iter().map(|tap| tap.health.counters.datagrams()).collect::<Value>(),
+        "datagrams_per_second": taps.iter().map(|tap| tap.datagrams_per_second).sum::<f64>(),
+        "gaps": instances().map(|health| health.gaps).sum::<u64>(),
+        "missing_on_arrival": instances().map(|health| health.missing).sum::<u64>(),
+        "drops": {
+            "ring": sum(|it| it.ring_drops),
+            "socket": sum(Counters::socket_drops),
+            "writer": sum(|it| it.writer_drops),
+            "interface": feed.link.interface_drops.load(Relaxed),
+        },
+        "blind_seconds": blind_seconds(&taps),
+        "published": report.published,
+        "unpublished": report.unpublished,
+        "evicted": report.evicted,
+        "retained": report.retained,
+        "oldest_ns": report.oldest_ns,
+        "bytes": report.bytes,
+    })
+}

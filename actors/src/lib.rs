@@ -1,0 +1,26 @@
+//! Thin shells that own state and do I/O, and the graphs that wire them.
+//!
+//! [`Recorder`] is the whole record path. [`LiveCapture`] is capture and health alone, as a
+//! [`dz_wire::Source`].
+
+mod archive;
+mod board;
+mod capture;
+pub mod health;
+mod http;
+mod placement;
+pub mod preflight;
+mod recorder;
+mod settings;
+
+pub use capture::{LiveCapture, ring_bytes};
+pub use placement::Placement;
+pub use recorder::{FeedSummary, Recorder};
+pub use settings::{
+    AdminSettings, ArchiveSettings, CaptureMode, CaptureSettings, FeedSettings, Settings,
+};
+
+/// A poisoned lock still holds the last thing written, and its writer is being restarted.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

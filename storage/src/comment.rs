@@ -1,0 +1,126 @@
+//! The `key=value; key=value` comments in which an object describes itself and its losses.
+
+use std::borrow::Cow;
+use std::fmt::{Display, Write};
+use std::str::FromStr;
+
+use dz_wire::{Chain, Identity, Loss, Note, PortRole, Section, SegmentId, SpanKey};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode_byte};
+
+use crate::pcapng::{OPT_COMMENT, push_statistics};
+
+const RESERVED: &AsciiSet = &CONTROLS.add(b';').add(b'%');
+
+/// Builds a comment.
+#[derive(Default)]
+pub(crate) struct Line(pub String);
+
+impl Line {
+    /// Escapes whatever would end the value early or be trimmed off it.
+    pub fn with(mut self, key: &str, value: impl Display) -> Self {
+        let separator = if self.0.is_empty() { "" } else { "; " };
+        let _ = write!(self.0, "{separator}{key}=");
+        let value = value.to_string();
+        for (at, character) in value.char_indices() {
+            let text = &value[at..at + character.len_utf8()];
+            if character.is_whitespace() && (at == 0 || at + text.len() == value.len()) {
+                self.0.extend(text.bytes().map(percent_encode_byte));
+            } else if character.is_ascii() {
+                self.0.extend(percent_encoding::utf8_percent_encode(text, RESERVED));
+            } else {
+                self.0.push(character);
+            }
+        }
+        self
+    }
+
+    pub fn with_some(self, key: &str, value: Option<impl Display>) -> Self {
+        match value {
+            Some(value) => self.with(key, value),
+            None => self,
+        }
+    }
+}
+
+/// The first value of `key`.
+pub(crate) fn raw<'a>(comment: &'a str, key: &str) -> Option<&'a str> {
+    let mut pairs = comment.split(';').filter_map(|pair| pair.trim().split_once('='));
+    pairs.find(|(name, _)| *name == key).map(|(_, value)| value)
+}
+
+pub(crate) fn parsed<T: FromStr>(comment: &str, key: &str) -> Option<T> {
+    raw(comment, key)?.parse().ok()
+}
+
+/// What a section header's comments say, and the format version if they name one.
+pub(crate) fn section(comments: &[&str]) -> (Section, Option<u32>) {
+    let ours = comments.iter().find(|comment| comment.starts_with("format_version="));
+    // The original recorder did not escape its values.
+    let text = |comment: &str, key| {
+        let value = raw(comment, key)?;
+        let decoded = ours.map(|_| percent_decode_str(value).decode_utf8_lossy());
+        Some(decoded.unwrap_or(Cow::Borrowed(value)).into_owned())
+    };
+    let identity = |comment: &&str| {
+        Some(Identity {
+            site: text(comment, "site")?,
+            recorder: text(comment, "recorder")?,
+            env: text(comment, "env")?,
+            build_version: text(comment, "build_version")?,
+            build_commit: text(comment, "build_commit")?,
+            config_hash: text(comment, "config_hash")?,
+        })
+    };
+    let chain = |comment: &&str| {
+        let id = |run, seq| {
+            Some(SegmentId { run_id: text(comment, run)?, segment_seq: parsed(comment, seq)? })
+        };
+        Some(Chain {
+            id: id("run_id", "segment_seq")?,
+            predecessor: id("predecessor_run_id", "predecessor_segment_seq"),
+            recovered: parsed(comment, "recovered")?,
+        })
+    };
+    let section = Section {
+        identity: comments.iter().find_map(identity),
+        feed: ours.and_then(|comment| text(comment, "feed")),
+        chain: ours.and_then(chain),
+        link_headers: comments.iter().find_map(|comment| parsed(comment, "link_headers")),
+        drop_scope: comments.iter().find_map(|comment| parsed(comment, "capture_drop_scope")),
+    };
+    (section, ours.and_then(|comment| parsed(comment, "format_version")))
+}
+
+/// Appends `note` as a statistics block, which every reader skips and none counts as a packet.
+pub fn push_note(out: &mut Vec<u8>, note: &Note) {
+    let kind = match note {
+        Note::Opens { .. } => "opens",
+        Note::Loss { .. } => "loss",
+        Note::Doubt { .. } => "doubt",
+    };
+    let mut line = Line::default().with("note", kind);
+    if let Some(SpanKey { ring, cause, role }) = note.key() {
+        line = line.with("cause", cause).with("ring", ring).with_some("port_role", role);
+    }
+    if let Note::Loss { loss, .. } = note {
+        line = line.with("from_ns", loss.from_ns).with("to_ns", loss.to_ns);
+        line = line.with_some("count", loss.count).with_some("overruns", loss.overruns);
+    }
+    push_statistics(out, PortRole::Mktdata, note.at_ns(), &[(OPT_COMMENT, line.0.as_bytes())]);
+}
+
+/// The note in a statistics block's comment. One that cannot be understood is still a doubt.
+pub(crate) fn note(comment: &str, at_ns: u64) -> Option<Note> {
+    let kind = raw(comment, "note")?;
+    let understood = || {
+        let (ring, cause) = (parsed(comment, "ring")?, parsed(comment, "cause")?);
+        let role = parsed(comment, "port_role");
+        if kind == "opens" {
+            return Some(Note::Opens { key: SpanKey { ring, cause, role }, at_ns });
+        }
+        let (from_ns, to_ns) = (parsed(comment, "from_ns")?, parsed(comment, "to_ns")?);
+        let (count, overruns) = (parsed(comment, "count"), parsed(comment, "overruns"));
+        Some(Note::Loss { ring, loss: Loss { from_ns, to_ns, cause, count, role, overruns } })
+    };
+    Some(understood().unwrap_or(Note::Doubt { at_ns }))
+}

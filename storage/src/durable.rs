@@ -1,0 +1,70 @@
+//! File operations whose result survives a crash. Every error names its path.
+
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use fs_err as fs;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+
+/// Far above a manifest with every instance and loss that it can list.
+const JSON_MAX: u64 = 64 << 20;
+
+pub fn sync_dir(dir: &Path) -> io::Result<()> {
+    fs::File::open(dir)?.sync_all()
+}
+
+/// Renames a synced file, and syncs the directory that it lands in.
+pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    fs::rename(from, to)?;
+    let dir = to.parent().filter(|dir| !dir.as_os_str().is_empty());
+    sync_dir(dir.unwrap_or(Path::new(".")))
+}
+
+/// Makes `path` appear whole or not at all, by way of `temporary`.
+pub fn write(temporary: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let attempt = || {
+        let mut file = fs::File::create(temporary)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        rename(temporary, path)
+    };
+    attempt().inspect_err(|_| drop(fs::remove_file(temporary)))
+}
+
+pub fn write_json(temporary: &Path, path: &Path, value: &impl Serialize) -> io::Result<()> {
+    write(temporary, path, &serde_json::to_vec_pretty(value)?)
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    let mut bytes = Vec::new();
+    fs::File::open(path)?.take(JSON_MAX).read_to_end(&mut bytes)?;
+    serde_json::from_slice(&bytes).map_err(|error| {
+        io::Error::new(io::ErrorKind::InvalidData, format!("{}: {error}", path.display()))
+    })
+}
+
+/// Turns "not found" into `None`.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// False if it was already gone.
+pub fn remove(path: &Path) -> io::Result<bool> {
+    Ok(if_present(fs::remove_file(path))?.is_some())
+}
+
+/// A file's length and its SHA-256 in hex.
+pub fn digest(path: &Path) -> io::Result<(u64, String)> {
+    let (mut file, mut buffer) = (fs::File::open(path)?, vec![0; 256 << 10]);
+    let (mut len, mut hasher) = (0, Sha256::new());
+    while let read @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..read]);
+        len += read as u64;
+    }
+    Ok((len, hex::encode(hasher.finalize())))
+}

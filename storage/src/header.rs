@@ -1,0 +1,161 @@
+//! Everything that an object states before its first packet.
+
+use std::env::consts::{ARCH, OS};
+use std::net::Ipv4Addr;
+
+use dz_wire::{Chain, DropScope, Identity, LinkHeaders, PortRole, synth};
+use serde::{Deserialize, Serialize};
+
+use crate::FORMAT_VERSION;
+use crate::comment::Line;
+use crate::pcapng::*;
+
+/// How much of each packet's headers was really seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Framing {
+    /// All of it, from an Ethernet device.
+    Ethernet,
+    /// All but the Ethernet header, from a device that has none.
+    BareIp,
+    /// Only addresses, ports and TTL, from a socket.
+    Socket,
+}
+
+impl Framing {
+    pub fn link_headers(self) -> LinkHeaders {
+        match self {
+            Self::Ethernet => LinkHeaders::Captured,
+            Self::BareIp | Self::Socket => LinkHeaders::Synthesised,
+        }
+    }
+
+    pub fn drop_scope(self) -> DropScope {
+        match self {
+            Self::Ethernet | Self::BareIp => DropScope::CaptureHandle,
+            Self::Socket => DropScope::PortRole,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RoleJoined {
+    pub role: PortRole,
+    pub group: Ipv4Addr,
+    pub port: u16,
+    /// As the configuration wrote it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub interface: Option<String>,
+    /// The local address joined on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<Ipv4Addr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ObjectHeader {
+    pub identity: Identity,
+    pub feed: String,
+    pub framing: Framing,
+    /// In the order of [`PortRole::ALL`].
+    pub roles_joined: Vec<RoleJoined>,
+}
+
+impl ObjectHeader {
+    /// For the synthetic publisher's feed, as recorded at `site`.
+    pub fn synthetic(site: &str) -> Self {
+        let identity = Identity {
+            site: site.into(),
+            recorder: "synth".into(),
+            env: "synthetic".into(),
+            build_version: env!("CARGO_PKG_VERSION").into(),
+            build_commit: "unknown".into(),
+            config_hash: "none".into(),
+        };
+        let joined = |(role, port)| RoleJoined {
+            role,
+            group: synth::GROUP,
+            port,
+            interface: None,
+            source: None,
+        };
+        let roles_joined = PortRole::ALL.into_iter().zip(synth::PORTS).map(joined).collect();
+        Self { identity, feed: "synthetic".into(), framing: Framing::Socket, roles_joined }
+    }
+
+    /// Appends the section header and the three interfaces. Without a `chain`, the file does
+    /// not claim to be a whole object.
+    pub(crate) fn push_to(&self, out: &mut Vec<u8>, chain: Option<&Chain>) {
+        let Identity { site, recorder, .. } = &self.identity;
+        let hardware = format!("{site}/{recorder}").replace(char::is_control, "?");
+        let (os, application) =
+            (format!("{OS}/{ARCH}"), concat!("dz-recorder/", env!("CARGO_PKG_VERSION")));
+        let (identity, place) = (self.identity_comment(), self.place_comment(chain));
+        let fields = [BYTE_ORDER_MAGIC, 1, u32::MAX, u32::MAX].map(u32::to_le_bytes);
+        let options = [
+            (SHB_HARDWARE, hardware.as_bytes()),
+            (SHB_OS, os.as_bytes()),
+            (SHB_APPLICATION, application.as_bytes()),
+            (OPT_COMMENT, identity.as_bytes()),
+            (OPT_COMMENT, place.as_bytes()),
+        ];
+        push_block(out, SECTION, fields.as_flattened(), &options);
+
+        for role in PortRole::ALL {
+            let joined = self.roles_joined.iter().find(|joined| joined.role == role);
+            let mut line = Line::default().with("port_role", role).with("joined", joined.is_some());
+            if let Some(RoleJoined { group, port, interface, source, .. }) = joined {
+                line = line.with("group", group).with("port", port);
+                line = line.with_some("interface", interface.as_ref()).with_some("source", *source);
+            }
+            let name: &str = role.into();
+            let options = [
+                (IF_NAME, name.as_bytes()),
+                (IF_DESCRIPTION, line.0.as_bytes()),
+                (IF_TSRESOL, &[9]),
+            ];
+            push_block(
+                out,
+                INTERFACE,
+                [1, SNAP_LEN].map(u32::to_le_bytes).as_flattened(),
+                &options,
+            );
+        }
+    }
+
+    fn identity_comment(&self) -> String {
+        let identity = &self.identity;
+        let line = Line::default()
+            .with("site", &identity.site)
+            .with("recorder", &identity.recorder)
+            .with("env", &identity.env)
+            .with("build_version", &identity.build_version)
+            .with("build_commit", &identity.build_commit)
+            .with("config_hash", &identity.config_hash)
+            .with("link_headers", self.framing.link_headers())
+            .with("recv_ts_kind", "kernel-software")
+            .with("capture_drop_scope", self.framing.drop_scope());
+        line.0
+            + match self.framing {
+                Framing::Ethernet => "",
+                Framing::BareIp => "; synthesised_fields=mac",
+                Framing::Socket => {
+                    "; synthesised_fields=mac,ip_id,ip_checksum,udp_checksum; \
+                     ttl_zero_means_unobserved"
+                }
+            }
+    }
+
+    fn place_comment(&self, chain: Option<&Chain>) -> String {
+        let mut line =
+            Line::default().with("format_version", FORMAT_VERSION).with("feed", &self.feed);
+        if let Some(Chain { id, predecessor, recovered }) = chain {
+            line = line.with("run_id", &id.run_id).with("segment_seq", id.segment_seq);
+            if let Some(id) = predecessor {
+                line = line.with("predecessor_run_id", &id.run_id);
+                line = line.with("predecessor_segment_seq", id.segment_seq);
+            }
+            line = line.with("recovered", recovered);
+        }
+        line.0
+    }
+}

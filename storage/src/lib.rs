@@ -1,0 +1,45 @@
+//! What is on disk: objects, manifests, the staging directory and its budget, and any capture
+//! file. Usable alone, with ordinary blocking I/O.
+//!
+//! ```
+//! use dz_storage::{ArchiveWriter, CaptureFile, ObjectHeader};
+//! use dz_wire::synth::{Plan, Publisher};
+//! use dz_wire::{Datagram, Source};
+//!
+//! let dir = tempfile::tempdir()?;
+//! let mut archive = ArchiveWriter::new(dir.path(), ObjectHeader::synthetic("ams"))?;
+//! let mut publisher = Publisher::new(Plan::new(1000));
+//! while let Some(datagram) = publisher.next_datagram() {
+//!     archive.datagram(&datagram)?;
+//! }
+//! let object = archive.rotate()?.expect("something was written");
+//!
+//! let mut count = 0;
+//! CaptureFile::open(&object)?.drain(&mut |_: &Datagram| count += 1)?;
+//! assert_eq!(count, 1000);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod archive;
+mod comment;
+pub mod durable;
+mod header;
+mod manifest;
+mod names;
+mod object;
+pub mod pcapng;
+mod read;
+pub mod staging;
+mod tally;
+mod time;
+mod verify;
+
+pub use archive::ArchiveWriter;
+pub use header::{Framing, ObjectHeader, RoleJoined};
+pub use manifest::{FORMAT_VERSION, InstanceCoverage, Manifest};
+pub use names::{MANIFEST_SUFFIX, Stem, is_directory_name, manifest_path};
+pub use object::{DEFAULT_LEVEL, ObjectWriter, compressor};
+pub use read::{CaptureFile, Decoder, Packet, PacketObserver, ReadError};
+pub use time::{format_time, parse_time};
+pub use verify::{Verified, VerifyError, check_digest, verify};

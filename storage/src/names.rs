@@ -1,0 +1,97 @@
+//! The names of published files, and the key under which an object is shipped.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use dz_wire::Identity;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+pub const MANIFEST_SUFFIX: &str = ".manifest.json";
+const OBJECT_SUFFIX: &str = ".pcapng.zst";
+const PLAIN_SUFFIX: &str = ".pcapng";
+const NOT_IN_KEYS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+
+/// `<start_ns>-<end_ns>-<segment_seq>`. Ordered oldest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Stem {
+    pub start_ns: u64,
+    pub segment_seq: u64,
+    pub end_ns: u64,
+}
+
+impl Stem {
+    /// From the name of an object, compressed or not.
+    pub fn of_object(name: &str) -> Option<Self> {
+        Self::parse(name.strip_suffix(OBJECT_SUFFIX).or_else(|| name.strip_suffix(PLAIN_SUFFIX))?)
+    }
+
+    pub fn of_manifest(name: &str) -> Option<Self> {
+        Self::parse(name.strip_suffix(MANIFEST_SUFFIX)?)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut numbers = text.split('-').map(|number| number.parse().ok());
+        let (start_ns, end_ns, segment_seq) =
+            (numbers.next()??, numbers.next()??, numbers.next()??);
+        Some(Self { start_ns, segment_seq, end_ns }).filter(|stem| stem.to_string() == text)
+    }
+
+    pub fn object_name(&self) -> String {
+        format!("{self}{OBJECT_SUFFIX}")
+    }
+
+    pub fn manifest_name(&self) -> String {
+        format!("{self}{MANIFEST_SUFFIX}")
+    }
+
+    pub(crate) fn object_key(&self, feed: &str, identity: &Identity) -> String {
+        let [feed, env, site, recorder] = [feed, &identity.env, &identity.site, &identity.recorder]
+            .map(|value| utf8_percent_encode(value, NOT_IN_KEYS));
+        let start = jiff::Timestamp::from_nanosecond(self.start_ns.into()).unwrap_or_default();
+        let (when, name) = (start.strftime("date=%Y-%m-%d/hour=%H"), self.object_name());
+        format!("feed={feed}/env={env}/site={site}/recorder={recorder}/{when}/{name}")
+    }
+}
+
+impl fmt::Display for Stem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}-{}", self.start_ns, self.end_ns, self.segment_seq)
+    }
+}
+
+/// Where the manifest of the object at `path` would be.
+pub fn manifest_path(object: &Path) -> Option<PathBuf> {
+    let stem = Stem::of_object(object.file_name()?.to_str()?)?;
+    Some(object.with_file_name(stem.manifest_name()))
+}
+
+/// Whether `name` can name a feed, and so a directory.
+pub fn is_directory_name(name: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    !matches!(name, "" | "." | "..") && name.len() <= 255 && name.bytes().all(allowed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn identity_cannot_add_a_level_to_the_key() {
+        let stem = Stem::of_object("1800000000000000001-1800000002000000003-4.pcapng.zst").unwrap();
+        let (site, recorder, env) = ("../a b".into(), "r=1".into(), "prod".into());
+        assert_eq!(
+            stem.object_key("tob", &Identity { site, recorder, env, ..Default::default() }),
+            "feed=tob/env=prod/site=..%2Fa%20b/recorder=r%3D1/date=2027-01-15/hour=08/\
+             1800000000000000001-1800000002000000003-4.pcapng.zst"
+        );
+    }
+
+    #[test]
+    fn only_exact_names_are_ours() {
+        for name in
+            ["1-2.pcapng", "1-2-3-4.pcapng", "01-2-3.pcapng", "1-2-3.dzus.zst", "+1-2-3.pcapng"]
+        {
+            assert_eq!(Stem::of_object(name), None, "{name}");
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Reads objects and any other pcap or pcapng file, compressed or not.
+
+mod container;
+mod decoder;
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use dz_wire::packet::Link;
+use dz_wire::{Ending, Flow, Note, Observer, PortRole, Section, Source, StampKind};
+use fs_err as fs;
+
+pub(crate) use container::note_in;
+use container::{Container, Fault};
+pub use decoder::Decoder;
+
+/// Small enough to stay in cache between decompression and parsing.
+const BUFFER_LEN: usize = 256 << 10;
+
+/// A packet as the file holds it.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet<'a> {
+    pub recv_ns: u64,
+    pub stamp_kind: StampKind,
+    /// `None` for a link type that cannot be decoded.
+    pub link: Option<Link>,
+    pub frame: &'a [u8],
+    pub wire_len: u32,
+    /// From the interface's name, in an object.
+    pub role: Option<PortRole>,
+    pub drops_before: u64,
+}
+
+/// An [`Observer`] of packets rather than datagrams.
+pub trait PacketObserver {
+    fn begin(&mut self, _section: &Section) {}
+    fn packet(&mut self, packet: &Packet<'_>);
+    fn note(&mut self, _note: &Note) {}
+    fn end(&mut self, _ending: Ending) {}
+}
+
+/// Offsets count decompressed bytes. Every whole packet before one was delivered.
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("{path}: not a pcap or pcapng file, plain or compressed with zstd or gzip")]
+    NotACapture { path: PathBuf },
+    #[error("{path}: torn at offset {offset}, after {packets} whole packets; the rest is missing")]
+    Torn { path: PathBuf, offset: u64, packets: u64 },
+    #[error("{path}: corrupt at offset {offset}, after {packets} packets: {what}")]
+    Corrupt { path: PathBuf, offset: u64, packets: u64, what: String },
+    #[error(
+        "{path}: written in format {version}, which this release predates; upgrade dz-recorder"
+    )]
+    Newer { path: PathBuf, version: u32 },
+}
+
+pub struct CaptureFile {
+    path: PathBuf,
+    input: Box<dyn Read + Send>,
+    buffer: Vec<u8>,
+    /// Bytes at the front of `buffer` that are not parsed yet.
+    held: usize,
+    /// Where `buffer` starts in the file.
+    offset: u64,
+    ended: bool,
+    container: Container,
+    /// Move it to the next object of a chain, and fragments are joined across the boundary.
+    pub decoder: Decoder,
+}
+
+impl CaptureFile {
+    pub fn open(path: &Path) -> Result<Self, ReadError> {
+        Self::from_reader(path, fs::File::open(path)?)
+    }
+
+    /// `path` only names the input in errors.
+    pub fn from_reader(path: &Path, input: impl Read + Send + 'static) -> Result<Self, ReadError> {
+        let mut input = BufReader::with_capacity(128 << 10, input);
+        let input: Box<dyn Read + Send> = match input.fill_buf()? {
+            // The second form is a skippable frame, with which pzstd begins.
+            [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => {
+                Box::new(zstd::Decoder::with_buffer(input)?)
+            }
+            [0x1F, 0x8B, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
+            _ => Box::new(input),
+        };
+        let (container, decoder) = Default::default();
+        let (path, buffer) = (path.into(), vec![0; BUFFER_LEN]);
+        Ok(Self { path, input, buffer, held: 0, offset: 0, ended: false, container, decoder })
+    }
+
+    /// What the file's first section says about itself, read without the rest.
+    pub fn section(path: &Path) -> Result<Section, ReadError> {
+        struct First(Option<Section>);
+        impl PacketObserver for First {
+            fn begin(&mut self, section: &Section) {
+                self.0.get_or_insert_with(|| section.clone());
+            }
+            fn packet(&mut self, _: &Packet<'_>) {}
+        }
+        let (mut file, mut first) = (Self::open(path)?, First(None));
+        file.buffer.truncate(4096);
+        loop {
+            let flow = file.poll_packets(&mut first);
+            if first.0.is_some() || flow? == Flow::End {
+                return Ok(first.0.unwrap_or_default());
+            }
+        }
+    }
+
+    /// Packets read so far, whatever they held.
+    pub fn packets(&self) -> u64 {
+        self.container.packets
+    }
+
+    /// Hands `observer` the next batch of packets.
+    pub fn poll_packets(&mut self, observer: &mut impl PacketObserver) -> Result<Flow, ReadError> {
+        if self.ended {
+            return Ok(Flow::End);
+        }
+        let outcome = self.advance(observer);
+        let ending = match &outcome {
+            Ok(Flow::More) => return Ok(Flow::More),
+            Ok(Flow::End) => Ending::Whole,
+            Err(Fault::Torn) => Ending::Incomplete,
+            Err(_) => Ending::Corrupt,
+        };
+        self.ended = true;
+        self.container.end_section(ending, observer);
+        let (path, offset, packets) = (self.path.clone(), self.offset, self.packets());
+        outcome.map_err(|fault| match fault {
+            Fault::NotACapture => ReadError::NotACapture { path },
+            Fault::Torn => ReadError::Torn { path, offset, packets },
+            Fault::Corrupt(what) => ReadError::Corrupt { path, offset, packets, what },
+            Fault::Newer(version) => ReadError::Newer { path, version },
+        })
+    }
+
+    fn advance(&mut self, observer: &mut impl PacketObserver) -> Result<Flow, Fault> {
+        if self.held == self.buffer.len() {
+            // The container refuses lengths that would let this run away.
+            self.buffer.resize(2 * self.held, 0);
+        }
+        match self.input.read(&mut self.buffer[self.held..]) {
+            Ok(0) if self.offset == 0 && self.held < 4 => return Err(Fault::NotACapture),
+            Ok(0) if self.held == 0 => return Ok(Flow::End),
+            Ok(0) => return Err(Fault::Torn),
+            Ok(read) => self.held += read,
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Err(Fault::Torn),
+            Err(error) => return Err(Fault::Corrupt(error.to_string())),
+        }
+        let mut rest = &self.buffer[..self.held];
+        let outcome = self.container.parse(&mut rest, observer);
+        let parsed = self.held - rest.len();
+        self.buffer.copy_within(parsed..self.held, 0);
+        self.held -= parsed;
+        self.offset += parsed as u64;
+        outcome.map(|()| Flow::More)
+    }
+}
+
+impl Source for CaptureFile {
+    type Error = ReadError;
+
+    fn poll(&mut self, observer: &mut impl Observer) -> Result<Flow, ReadError> {
+        let mut decoder = std::mem::take(&mut self.decoder);
+        let outcome = self.poll_packets(&mut decoder.feeding(observer));
+        self.decoder = decoder;
+        outcome
+    }
+}

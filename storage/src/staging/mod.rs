@@ -1,0 +1,202 @@
+//! The staging directory, which is the truth about what remains to be published.
+//!
+//! A segment moves through [`Stage`]s. Each step commits by a rename and can be repeated, so a
+//! dropped message, a panic and a kill all recover the same way: look at the files, carry on.
+
+mod assemble;
+pub mod budget;
+mod holds;
+mod listing;
+pub mod part;
+
+use std::fmt;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use dz_wire::{Loss, SegmentId};
+use fs_err as fs;
+use serde::{Deserialize, Serialize};
+
+use crate::{Manifest, Stem, durable};
+pub use holds::{Hold, Holds};
+pub use listing::{Completed, Leftover, Listing, Pending, Stage};
+
+/// Names a run of the recorder: its start in Unix nanoseconds, raised if need be above the
+/// runs that came before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RunId(pub u64);
+
+impl fmt::Display for RunId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+/// One segment of one feed. Ordered as it must be published.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Segment {
+    pub run: RunId,
+    pub seq: u64,
+}
+
+impl Segment {
+    pub fn id(self) -> SegmentId {
+        SegmentId { run_id: self.run.to_string(), segment_seq: self.seq }
+    }
+}
+
+impl fmt::Display for Segment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "segment-{}.{}", self.seq, self.run)
+    }
+}
+
+/// Where a feed's published chain ends. Kept in staging, since a shipper empties `completed`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ChainEnd {
+    pub last: Option<SegmentId>,
+    /// Everything before this is archived or declared.
+    pub until_ns: u64,
+}
+
+const CHAIN_END: &str = ".chain-end";
+
+/// One feed's two directories.
+#[derive(Clone, Debug)]
+pub struct FeedDirs {
+    pub staging: PathBuf,
+    pub completed: PathBuf,
+}
+
+impl FeedDirs {
+    pub fn new(staging_dir: &Path, completed_dir: &Path, feed: &str) -> Self {
+        Self { staging: staging_dir.join(feed), completed: completed_dir.join(feed) }
+    }
+
+    pub fn create(&self) -> io::Result<()> {
+        fs::create_dir_all(&self.staging)?;
+        fs::create_dir_all(&self.completed)
+    }
+
+    /// The file that `ring`, of the feed's `rings`, writes for `segment`.
+    pub fn part_path(&self, segment: Segment, ring: u16, rings: u16) -> PathBuf {
+        self.staging.join(format!("{segment}.{ring}-{rings}.pcapng"))
+    }
+
+    fn work_path(&self, segment: Segment, suffix: &str) -> PathBuf {
+        self.staging.join(format!(".{segment}.{suffix}"))
+    }
+
+    /// `None` if there is none, or it is damaged: the next object then has no predecessor.
+    pub fn chain_end(&self) -> Option<ChainEnd> {
+        durable::read_json(&self.staging.join(CHAIN_END)).ok()
+    }
+
+    pub fn set_chain_end(&self, end: &ChainEnd) -> io::Result<()> {
+        let path = self.staging.join(CHAIN_END);
+        durable::write_json(&path.with_extension("tmp"), &path, end)
+    }
+
+    /// Where the chain ends going by the newest object, for a directory with no record of it.
+    pub fn chain_end_of_objects(&self) -> io::Result<Option<ChainEnd>> {
+        let mut completed = Completed::default();
+        completed.refresh(&self.completed)?;
+        Ok(completed.objects.last_key_value().map(|(stem, _)| {
+            let manifest = Manifest::read(&self.completed.join(stem.manifest_name())).ok();
+            let ours = manifest.filter(|manifest| manifest.format_version > 0);
+            ChainEnd { last: ours.map(|manifest| manifest.id()), until_ns: stem.end_ns }
+        }))
+    }
+
+    /// [`Stage::Captured`] to [`Stage::Compressed`]. False if nothing could be salvaged.
+    pub fn compress(&self, pending: &Pending, level: i32) -> io::Result<bool> {
+        let segment = pending.segment;
+        let object = self.work_path(segment, listing::OBJECT);
+        let attempt = || {
+            let Some(draft) = assemble::assemble(self, pending, &object, level)? else {
+                self.set_aside(pending)?;
+                return Ok(false);
+            };
+            let temporary = self.work_path(segment, listing::TEMPORARY);
+            durable::write_json(&temporary, &self.work_path(segment, listing::DRAFT), &draft)?;
+            Ok(true)
+        };
+        // A half-written object must not keep a full disk full.
+        attempt().inspect_err(|_| {
+            if !self.work_path(segment, listing::DRAFT).exists() {
+                drop(durable::remove(&object));
+            }
+        })
+    }
+
+    /// Keeps parts that have content but no readable header, under a name that is never published.
+    fn set_aside(&self, pending: &Pending) -> io::Result<()> {
+        let Segment { run, seq } = pending.segment;
+        for (nth, path) in (run.0..).zip(&pending.files) {
+            if path.extension().is_some_and(|it| it == "pcapng") && fs::metadata(path)?.len() > 0 {
+                fs::rename(
+                    path,
+                    self.staging.join(format!("segment-{seq}.recovered-{nth}.pcapng")),
+                )?;
+            } else {
+                durable::remove(path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// [`Stage::Compressed`] to [`Stage::Hashed`], from the bytes that the disk holds.
+    pub fn hash(&self, pending: &Pending) -> io::Result<()> {
+        let path = |suffix| self.work_path(pending.segment, suffix);
+        // The object is durable by now, and a full disk needs the room for what follows.
+        let is_part = |file: &&PathBuf| file.extension().is_some_and(|it| it == "pcapng");
+        pending
+            .files
+            .iter()
+            .filter(is_part)
+            .try_for_each(|part| durable::remove(part).map(drop))?;
+        let mut manifest = Manifest::read(&path(listing::DRAFT))?;
+        (manifest.byte_count, manifest.sha256) = durable::digest(&path(listing::OBJECT))?;
+        durable::write_json(&path(listing::TEMPORARY), &path(listing::READY), &manifest)?;
+        durable::remove(&path(listing::DRAFT)).map(drop)
+    }
+
+    /// Publishes a [`Stage::Hashed`] segment: manifest first, as shippers expect.
+    pub fn publish(&self, segment: Segment) -> io::Result<Manifest> {
+        let path = |suffix| self.work_path(segment, suffix);
+        let mut manifest = Manifest::read(&path(listing::READY))?;
+        if path(listing::OBJECT).exists() {
+            // What came between was evicted or lost before it could be published.
+            if let Some(end) = self.chain_end().filter(|end| end.last != manifest.predecessor) {
+                manifest.losses.insert(0, Loss::blind(end.until_ns, manifest.start_ns));
+            }
+            fs::create_dir_all(&self.completed)?;
+            let stem = manifest.stem();
+            let placed = self.completed.join(stem.manifest_name());
+            durable::write_json(&path(listing::TEMPORARY), &placed, &manifest)?;
+            let object = self.completed.join(stem.object_name());
+            fs::rename(path(listing::OBJECT), &object)
+                .inspect_err(|_| drop(durable::remove(&placed)))?;
+            durable::sync_dir(&self.completed)?;
+        }
+        self.set_chain_end(&ChainEnd { last: Some(manifest.id()), until_ns: manifest.end_ns })?;
+        durable::remove(&path(listing::DRAFT))?;
+        durable::remove(&path(listing::READY))?;
+        Ok(manifest)
+    }
+
+    /// Deletes a segment that was never published. A crash halfway leaves it at an earlier stage.
+    pub fn discard(&self, pending: &Pending) -> io::Result<()> {
+        let commits =
+            [listing::READY, listing::DRAFT].map(|suffix| self.work_path(pending.segment, suffix));
+        commits.iter().chain(&pending.files).try_for_each(|path| durable::remove(path).map(drop))
+    }
+
+    /// Deletes a published object, then its manifest. False if it was already gone.
+    pub fn evict(&self, stem: &Stem) -> io::Result<bool> {
+        let compressed = durable::remove(&self.completed.join(stem.object_name()))?;
+        let plain = durable::remove(&self.completed.join(format!("{stem}.pcapng")))?;
+        durable::remove(&self.completed.join(stem.manifest_name()))?;
+        Ok(compressed || plain)
+    }
+}

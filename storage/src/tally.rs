@@ -1,0 +1,105 @@
+//! Counts an object's content for its manifest: while writing it, and again to verify it.
+
+use dz_wire::packet::{Link, Udp};
+use dz_wire::{Cause, ChannelInstance, Header, Loss, Reassembler};
+use foldhash::HashMap;
+
+use crate::InstanceCoverage;
+
+const INSTANCES_MAX: usize = 4096;
+const LOSSES_MAX: usize = 1024;
+
+#[derive(Default)]
+pub(crate) struct Tally {
+    /// By port role.
+    pub packets: [u64; 3],
+    /// The least and greatest receive time.
+    pub span: Option<(u64, u64)>,
+    pub losses: Vec<Loss>,
+    pub payloads: Payloads,
+    fragments: Reassembler,
+}
+
+#[derive(Default)]
+pub(crate) struct Payloads {
+    pub bytes: u64,
+    pub short: u64,
+    pub unlisted: u64,
+    instances: Vec<InstanceCoverage>,
+    index: HashMap<ChannelInstance, usize>,
+    latest: usize,
+}
+
+impl Tally {
+    #[inline]
+    pub fn packet(&mut self, role: usize, recv_ns: u64, frame: &[u8]) {
+        self.packets[role] += 1;
+        let (least, greatest) = self.span.unwrap_or((recv_ns, recv_ns));
+        self.span = Some((least.min(recv_ns), greatest.max(recv_ns)));
+        if let Some(ip) = Link::Ethernet.ipv4(frame) {
+            self.fragments.push(ip, recv_ns, |udp| self.payloads.add(udp));
+        }
+    }
+
+    /// Lists `loss`. Once the list is full it widens an entry instead, so totals stay exact.
+    pub fn loss(&mut self, loss: &Loss) {
+        let full = self.losses.len() >= LOSSES_MAX;
+        let alike = |other: &&mut Loss| (other.cause, other.role) == (loss.cause, loss.role);
+        let same_blindness = |other: &Loss| {
+            loss.cause == Cause::Blind && loss.from_ns <= other.to_ns && other.from_ns <= loss.to_ns
+        };
+        match self.losses.iter_mut().rev().find(alike) {
+            Some(latest) if full || same_blindness(latest) => latest.absorb(loss),
+            _ => self.losses.push(*loss),
+        }
+    }
+
+    pub fn total(&self, counts: impl Fn(&Loss) -> bool) -> u64 {
+        let counted = self.losses.iter().filter(|loss| counts(loss)).filter_map(|loss| loss.count);
+        counted.fold(0, u64::saturating_add)
+    }
+}
+
+impl Payloads {
+    #[inline]
+    fn add(&mut self, udp: Udp<'_>) {
+        self.bytes += udp.payload.len() as u64;
+        let Some(header) = Header::new(udp.payload) else { return self.short += 1 };
+        let (source_addr, dst_port) = (*udp.src.ip(), udp.dst.port());
+        let instance = ChannelInstance { source_addr, channel_id: header.channel_id(), dst_port };
+        if self.instances.get(self.latest).is_none_or(|latest| latest.instance() != instance) {
+            let Some(index) = self.find(instance, header) else { return self.unlisted += 1 };
+            self.latest = index;
+        }
+        let coverage = &mut self.instances[self.latest];
+        coverage.last_seq = header.sequence();
+        coverage.count += 1;
+        if let Err(at) = coverage.reset_counts_seen.binary_search(&header.reset_count()) {
+            coverage.reset_counts_seen.insert(at, header.reset_count());
+        }
+    }
+
+    fn find(&mut self, instance: ChannelInstance, header: Header<'_>) -> Option<usize> {
+        let known = self.index.get(&instance).copied();
+        if known.is_some() || self.instances.len() == INSTANCES_MAX {
+            return known;
+        }
+        self.index.insert(instance, self.instances.len());
+        self.instances.push(InstanceCoverage {
+            source: instance.source_addr,
+            channel_id: instance.channel_id,
+            dst_port: instance.dst_port,
+            first_seq: header.sequence(),
+            last_seq: 0,
+            count: 0,
+            reset_counts_seen: Vec::new(),
+        });
+        Some(self.instances.len() - 1)
+    }
+
+    pub fn instances(&self) -> Vec<InstanceCoverage> {
+        let mut sorted = self.instances.clone();
+        sorted.sort_by_key(InstanceCoverage::instance);
+        sorted
+    }
+}

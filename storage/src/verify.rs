@@ -1,0 +1,146 @@
+//! Checks a file's framing and, for an object, its digest and every count in its manifest.
+
+use std::fmt::Debug;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use dz_wire::{Cause, Ending, Flow, Note, Section};
+
+use crate::tally::Tally;
+use crate::{CaptureFile, Manifest, Packet, PacketObserver, ReadError, durable, manifest_path};
+
+#[derive(Debug, thiserror::Error)]
+pub enum VerifyError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    #[error("{path}: {key} is {found}, but its manifest says {stated}")]
+    Mismatch { path: PathBuf, key: &'static str, found: String, stated: String },
+    #[error("{path}: its packets do not add up to its own statistics, so it was edited or cut")]
+    Edited { path: PathBuf },
+}
+
+#[derive(Debug)]
+pub struct Verified {
+    pub packets: u64,
+    pub section: Section,
+    /// Without one, only the framing could be checked.
+    pub manifest: Option<Manifest>,
+}
+
+fn same<T: PartialEq + Debug>(
+    path: &Path,
+    key: &'static str,
+    found: T,
+    stated: T,
+) -> Result<(), VerifyError> {
+    let shown = |value: T| format!("{value:?}").chars().take(200).collect();
+    if found == stated {
+        return Ok(());
+    }
+    Err(VerifyError::Mismatch {
+        path: path.into(),
+        key,
+        found: shown(found),
+        stated: shown(stated),
+    })
+}
+
+/// Holds the stored bytes against the manifest.
+pub fn check_digest(object: &Path, manifest: &Manifest) -> Result<(), VerifyError> {
+    let (len, sha256) = durable::digest(object)?;
+    same(object, "byte_count", len, manifest.byte_count)?;
+    same(object, "sha256", sha256, manifest.sha256.to_ascii_lowercase())
+}
+
+pub fn verify(path: &Path) -> Result<Verified, VerifyError> {
+    let manifest = manifest_path(path).map(|path| durable::if_present(Manifest::read(&path)));
+    let manifest = manifest.transpose()?.flatten();
+    let (mut file, mut recount) = (CaptureFile::open(path)?, Recount::default());
+    // Framing first, since its error says where the damage is.
+    while file.poll_packets(&mut recount)? == Flow::More {}
+    if let Some(manifest) = &manifest {
+        check_digest(path, manifest)?;
+        recount.check(path, manifest)?;
+    }
+    if recount.edited {
+        return Err(VerifyError::Edited { path: path.into() });
+    }
+    Ok(Verified { packets: file.packets(), section: recount.section, manifest })
+}
+
+#[derive(Default)]
+struct Recount {
+    section: Section,
+    tally: Tally,
+    /// The first and last receive time by arrival.
+    ends: Option<(u64, u64)>,
+    edited: bool,
+}
+
+impl Recount {
+    fn check(&self, path: &Path, manifest: &Manifest) -> Result<(), VerifyError> {
+        let Self { section, tally, .. } = self;
+        let drops = tally.total(|loss| loss.cause.is_capture_drop());
+        let interface_drops = tally.total(|loss| loss.cause == Cause::Interface);
+        for (key, found, stated) in [
+            ("datagram_count", tally.packets.iter().sum(), manifest.datagram_count),
+            ("payload_byte_count", tally.payloads.bytes, manifest.payload_byte_count),
+            ("short_datagrams", tally.payloads.short, manifest.short_datagrams),
+            ("instances_dropped", tally.payloads.unlisted, manifest.instances_dropped),
+            ("capture_drop_total", drops, manifest.capture_drop_total),
+            ("interface_drop_total", interface_drops, manifest.interface_drop_total),
+        ] {
+            same(path, key, found, stated)?;
+        }
+        same(path, "instances", &tally.payloads.instances(), &manifest.instances)?;
+        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        same(path, "the name", crate::Stem::of_object(name), Some(manifest.stem()))?;
+        // The original recorder stated the first and last stamps, not the least and greatest.
+        if let Some(span) = if section.chain.is_some() { tally.span } else { self.ends } {
+            same(path, "(start_ns, end_ns)", span, (manifest.start_ns, manifest.end_ns))?;
+        }
+        if let Some(scope) = section.drop_scope {
+            same(path, "capture_drop_scope", scope, manifest.capture_drop_scope)?;
+        }
+        let Some(chain) = &section.chain else {
+            let site = section.identity.as_ref().map(|identity| identity.site.as_str());
+            return same(path, "site", site.unwrap_or(manifest.site.trim()), manifest.site.trim());
+        };
+        let identity = manifest.identity();
+        same(path, "the identity", section.identity.as_ref(), Some(&identity))?;
+        same(path, "feed", section.feed.as_ref(), Some(&manifest.feed))?;
+        let key = manifest.stem().object_key(&manifest.feed, &identity);
+        same(path, "object_key", &key, &manifest.object_key)?;
+        same(path, "the segment", &chain.id, &manifest.id())?;
+        same(path, "predecessor", &chain.predecessor, &manifest.predecessor)?;
+        same(path, "recovered", chain.recovered, manifest.recovered)?;
+        // A manifest lists one blind interval more if its predecessor was never published.
+        let extra =
+            manifest.losses.len() > tally.losses.len() && manifest.losses[0].cause == Cause::Blind;
+        same(path, "losses", &tally.losses[..], &manifest.losses[usize::from(extra)..])
+    }
+}
+
+impl PacketObserver for Recount {
+    fn begin(&mut self, section: &Section) {
+        self.section = section.clone();
+    }
+
+    #[inline]
+    fn packet(&mut self, packet: &Packet<'_>) {
+        self.tally.packet(0, packet.recv_ns, packet.frame);
+        self.ends = Some((self.ends.map_or(packet.recv_ns, |(first, _)| first), packet.recv_ns));
+    }
+
+    fn note(&mut self, note: &Note) {
+        if let Note::Loss { loss, .. } = note {
+            self.tally.loss(loss);
+        }
+    }
+
+    fn end(&mut self, ending: Ending) {
+        self.edited |= ending != Ending::Whole;
+    }
+}
