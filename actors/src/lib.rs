@@ -6,16 +6,19 @@
 mod archive;
 mod board;
 mod capture;
+pub mod derive;
 pub mod health;
 mod http;
 mod placement;
 pub mod preflight;
 mod recorder;
+mod sender;
 mod settings;
 
 pub use capture::{LiveCapture, ring_bytes};
 pub use placement::Placement;
 pub use recorder::{FeedSummary, Recorder};
+pub use sender::Sender;
 pub use settings::{
     AdminSettings, ArchiveSettings, CaptureMode, CaptureSettings, FeedSettings, Settings,
 };

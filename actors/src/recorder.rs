@@ -56,7 +56,7 @@ pub struct FeedSummary {
 
 /// One capture actor's rings: each tap, with its feed, its ring number and its next header.
 #[derive(Default)]
-struct Lanes {
+struct Assignment {
     taps: Vec<Tap>,
     parts: Vec<(usize, usize, ObjectHeader)>,
     ran_before: bool,
@@ -83,7 +83,7 @@ impl Recorder {
             feeds.push((feed.spec.clone(), dirs, rings.len()));
         }
         let archive = Archive::new(&settings.archive, run, feeds);
-        let (links, lanes, boards) = open_feeds(settings, &placement, run, &resumed)?;
+        let (links, assignments, boards) = open_feeds(settings, &placement, run, &resumed)?;
         for (feed, _) in archive.feeds.iter().zip(resumed).filter(|(_, resumed)| !resumed) {
             // So that a kill before the first object still leaves a time to be blind from.
             drop(feed.dirs.set_chain_end(&ChainEnd { last: None, until_ns: run.0 }));
@@ -101,7 +101,7 @@ impl Recorder {
         let (supervisor, board) = (Supervisor::new(SystemClock), Arc::new(board));
         let mut recorder =
             Self { supervisor, board, metrics_addr: metrics.local_addr()?, _locks: locks };
-        recorder.spawn_capture(settings, &placement, links, lanes)?;
+        recorder.spawn_capture(settings, &placement, links, assignments)?;
         recorder.spawn_archive(&placement)?;
         recorder.spawn_http(settings, &placement, metrics, admin)?;
         recorder.board.actors.get_or_init(|| recorder.supervisor.actors().to_vec());
@@ -127,15 +127,15 @@ impl Recorder {
         settings: &Settings,
         placement: &Placement,
         links: Vec<Link>,
-        lanes: Vec<Lanes>,
+        assignments: Vec<Assignment>,
     ) -> anyhow::Result<()> {
         let buffer = settings.capture.buffer;
-        for (index, mut lanes) in
-            lanes.into_iter().enumerate().filter(|(_, it)| !it.taps.is_empty())
+        for (index, mut assignment) in
+            assignments.into_iter().enumerate().filter(|(_, it)| !it.taps.is_empty())
         {
             let spec = ActorSpec::new(format!("capture-{index}"), &[placement.capture_cpus[index]]);
             self.spawn(Stage::Capture, spec, move |board, context| {
-                lanes.run(&board.archive, buffer, context)
+                assignment.run(&board.archive, buffer, context)
             })?;
         }
         for (feed, mut link) in settings.feeds.iter().zip(links) {
@@ -244,7 +244,7 @@ impl Recorder {
     }
 }
 
-impl Lanes {
+impl Assignment {
     fn run(&mut self, archive: &Archive, buffer: u64, context: &Context) -> anyhow::Result<()> {
         let restarted = std::mem::replace(&mut self.ran_before, true);
         let mut writers = Vec::new();
@@ -266,7 +266,7 @@ fn open_feeds(
     placement: &Placement,
     run: RunId,
     resumed: &[bool],
-) -> anyhow::Result<(Vec<Link>, Vec<Lanes>, Vec<FeedBoard>)> {
+) -> anyhow::Result<(Vec<Link>, Vec<Assignment>, Vec<FeedBoard>)> {
     let open = |(index, feed)| {
         let (mut link, taps) = Link::new(feed, &settings.capture, placement.ring_cpus(index))?;
         link.check().map(|()| (link, taps))
@@ -277,7 +277,8 @@ fn open_feeds(
             settings.feeds.iter().enumerate().map(|it| scope.spawn(move || open(it))).collect();
         threads.into_iter().map(|thread| thread.join().expect("opening does not panic")).collect()
     });
-    let mut lanes: Vec<_> = placement.capture_cpus.iter().map(|_| Lanes::default()).collect();
+    let mut assignments: Vec<_> =
+        placement.capture_cpus.iter().map(|_| Assignment::default()).collect();
     let (mut links, mut boards) = (Vec::new(), Vec::new());
     for (index, (feed, opened)) in settings.feeds.iter().zip(opened).enumerate() {
         let (link, taps) = opened?;
@@ -288,12 +289,12 @@ fn open_feeds(
                 tap.blind_from(run.0);
             }
             let header = feed.object_header(&settings.identity, settings.capture.mode.framing());
-            lanes[actor].taps.push(tap);
-            lanes[actor].parts.push((index, ring, header));
+            assignments[actor].taps.push(tap);
+            assignments[actor].parts.push((index, ring, header));
         }
         links.push(link);
     }
-    Ok((links, lanes, boards))
+    Ok((links, assignments, boards))
 }
 
 /// The lock is on the directory itself, so it leaves no file and dies with the process.

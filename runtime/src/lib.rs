@@ -4,6 +4,7 @@ pub mod append;
 pub mod cpus;
 pub mod executor;
 mod mailbox;
+pub mod namespace;
 mod stop;
 mod supervisor;
 

@@ -25,6 +25,7 @@ mod archive;
 mod comment;
 pub mod durable;
 mod header;
+mod inputs;
 mod manifest;
 mod names;
 mod object;
@@ -37,6 +38,7 @@ mod verify;
 
 pub use archive::ArchiveWriter;
 pub use header::{Framing, ObjectHeader, RoleJoined};
+pub use inputs::{Found, Input, Recording};
 pub use manifest::{FORMAT_VERSION, InstanceCoverage, Manifest};
 pub use names::{MANIFEST_SUFFIX, Stem, is_directory_name, manifest_path};
 pub use object::{DEFAULT_LEVEL, ObjectWriter, compressor};

@@ -14,7 +14,7 @@ use dz_storage::{Stem, durable};
 use super::{Archive, FeedArchive, Job};
 use crate::lock;
 
-const SWEEP_EVERY: Duration = Duration::from_secs(1);
+const SCAN_EVERY: Duration = Duration::from_secs(1);
 /// Offered again after this long, in case the message was lost or the step failed.
 const OFFER_AGAIN_AFTER: Duration = Duration::from_millis(900);
 /// At shutdown, a step that has failed this many more times is left to the next run.
@@ -47,19 +47,19 @@ impl Rotator {
         while !context.stop.is_requested() {
             context.fault_point();
             let started = Instant::now();
-            self.sweep();
-            // With very many objects, sweeping must not become all that this CPU does.
-            context.stop.sleep((started.elapsed() * 4).min(SWEEP_EVERY));
+            self.scan();
+            // With very many objects, scanning must not become all that this CPU does.
+            context.stop.sleep((started.elapsed() * 4).min(SCAN_EVERY));
             archive
                 .to_rotator
                 .inbox
-                .next_within(SWEEP_EVERY.saturating_sub(started.elapsed()), &context.stop);
+                .next_within(SCAN_EVERY.saturating_sub(started.elapsed()), &context.stop);
         }
         let failures = |feed: &FeedArchive| lock(&feed.report).publication_failures;
         let limits: Vec<_> =
             archive.feeds.iter().map(|it| failures(it) + FAILURES_WHILE_STOPPING).collect();
         loop {
-            let unpublished = self.sweep();
+            let unpublished = self.scan();
             let feeds = archive.feeds.iter().zip(&limits).zip(unpublished);
             if feeds.into_iter().all(|((feed, limit), left)| left == 0 || failures(feed) >= *limit)
             {
@@ -70,7 +70,7 @@ impl Rotator {
     }
 
     /// Returns how many sealed segments each feed has yet to publish.
-    fn sweep(&mut self) -> Vec<usize> {
+    fn scan(&mut self) -> Vec<usize> {
         let archive = self.archive.clone();
         let mut listings = Vec::new();
         for (feed, completed) in archive.feeds.iter().zip(&mut self.completed) {

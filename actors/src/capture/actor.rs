@@ -47,12 +47,12 @@ pub(crate) fn run<O: Output>(
     // Sleeping briefly while traffic flows, instead of waking for every block, spares both this
     // CPU and the one that would have to wake it.
     let pause = Duration::from_secs_f64(buffer as f64 / LINE_RATE).min(PAUSE_MAX);
-    let lanes = taps.iter_mut().zip(outputs);
-    let lanes = lanes.map(|(tap, output)| Lane { tap, output, intake: None, completions: None });
-    Ok(executor::block_on(turn_lanes(lanes.collect(), pause, context))??)
+    let pipes = taps.iter_mut().zip(outputs);
+    let pipes = pipes.map(|(tap, output)| Pipe { tap, output, intake: None, completions: None });
+    Ok(executor::block_on(turn_pipes(pipes.collect(), pause, context))??)
 }
 
-struct Lane<'a, O> {
+struct Pipe<'a, O> {
     /// With the generation of the tap that they belong to.
     intake: Option<(u64, Vec<Readable>)>,
     completions: Option<Readable>,
@@ -60,7 +60,7 @@ struct Lane<'a, O> {
     output: O,
 }
 
-impl<O: Output> Lane<'_, O> {
+impl<O: Output> Pipe<'_, O> {
     fn turn(&mut self, now: Now) -> io::Result<Drained> {
         self.output.begin_turn(now)?;
         let drained = self.tap.turn(&mut self.output, now)?;
@@ -90,34 +90,34 @@ impl<O: Output> Lane<'_, O> {
     }
 }
 
-async fn turn_lanes<O: Output>(
-    mut lanes: Vec<Lane<'_, O>>,
+async fn turn_pipes<O: Output>(
+    mut pipes: Vec<Pipe<'_, O>>,
     pause: Duration,
     context: &Context,
 ) -> io::Result<()> {
-    let mut states = vec![Drained::Empty; lanes.len()];
+    let mut states = vec![Drained::Empty; pipes.len()];
     let (mut stop_at, mut packets, mut active_at) = (None, 0, None::<Instant>);
     loop {
         context.fault_point();
         let now = Now::read();
         if context.stop.is_requested() && *stop_at.get_or_insert(now.instant + GRACE) <= now.instant
         {
-            lanes.iter_mut().for_each(|lane| lane.tap.stop(now));
+            pipes.iter_mut().for_each(|pipe| pipe.tap.stop(now));
             let finish =
-                |lane: &mut Lane<O>| (lane.tap.is_finished() && lane.output.finish()).then_some(());
-            if lanes.iter_mut().filter_map(finish).count() == lanes.len() {
-                lanes.iter_mut().for_each(|lane| lane.tap.report_finally(now.instant));
+                |pipe: &mut Pipe<O>| (pipe.tap.is_finished() && pipe.output.finish()).then_some(());
+            if pipes.iter_mut().filter_map(finish).count() == pipes.len() {
+                pipes.iter_mut().for_each(|pipe| pipe.tap.report_finally(now.instant));
                 return Ok(());
             }
         }
-        for (lane, state) in lanes.iter_mut().zip(&mut states) {
-            *state = lane.turn(now)?;
+        for (pipe, state) in pipes.iter_mut().zip(&mut states) {
+            *state = pipe.turn(now)?;
         }
         if states.contains(&Drained::Busy) {
             continue;
         }
 
-        let total = lanes.iter().map(|lane| lane.tap.packets()).sum();
+        let total = pipes.iter().map(|pipe| pipe.tap.packets()).sum();
         if std::mem::replace(&mut packets, total) != total && !states.contains(&Drained::Blocked) {
             let flowing =
                 active_at.replace(now.instant).is_some_and(|at| now.instant - at < 3 * pause);
@@ -128,17 +128,17 @@ async fn turn_lanes<O: Output>(
         }
         let tick = match stop_at {
             Some(_) => SHORT_TICK,
-            None if lanes.iter().any(|lane| lane.tap.is_unsettled()) => UNSETTLED_TICK,
+            None if pipes.iter().any(|pipe| pipe.tap.is_unsettled()) => UNSETTLED_TICK,
             None => IDLE_TICK,
         };
         // Room may have been made at the end of a turn, with no completion left to say so.
         let tick = if states.contains(&Drained::Blocked) { SHORT_TICK } else { tick };
-        let deadlines = lanes.iter().filter_map(|lane| lane.output.deadline());
+        let deadlines = pipes.iter().filter_map(|pipe| pipe.output.deadline());
         let tick =
             deadlines.map(|at| at.saturating_duration_since(now.instant)).fold(tick, Duration::min);
         let ready = future::poll_fn(|context| {
-            let lanes = lanes.iter_mut().zip(&states);
-            let ready = lanes.filter_map(|(lane, state)| lane.poll(*state, context).then_some(()));
+            let pipes = pipes.iter_mut().zip(&states);
+            let ready = pipes.filter_map(|(pipe, state)| pipe.poll(*state, context).then_some(()));
             if ready.count() > 0 { Poll::Ready(()) } else { Poll::Pending }
         });
         executor::within(tick, ready).await;

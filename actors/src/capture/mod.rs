@@ -28,8 +28,8 @@ pub(crate) use actor::{Output, run};
 pub(crate) use device::{Device, Netlink};
 pub(crate) use link::{Link, LinkReport};
 pub use live::LiveCapture;
-pub(crate) use ring::open_packet_socket;
 pub use ring::ring_bytes;
+pub(crate) use ring::{bind_to_device, open_packet_socket, set_option};
 pub(crate) use sockets::receive_buffer_cap;
 pub(crate) use tap::{Tap, TapReport};
 

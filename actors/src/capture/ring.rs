@@ -31,7 +31,23 @@ pub(crate) fn open_packet_socket(ethernet: bool) -> io::Result<Socket> {
     Socket::new(Domain::PACKET, kind.nonblocking(), None)
 }
 
-pub(super) fn set_option<T>(
+pub(crate) fn bind_to_device(socket: &Socket, index: u32, protocol: c_int) -> io::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: (protocol as u16).to_be(),
+        sll_ifindex: index as c_int,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    let (pointer, len) = (std::ptr::from_ref(&address).cast(), size_of_val(&address) as u32);
+    // SAFETY: the kernel reads `len` bytes at `pointer` during the call.
+    let result = unsafe { libc::bind(socket.as_raw_fd(), pointer, len) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+pub(crate) fn set_option<T>(
     socket: &Socket,
     level: c_int,
     name: c_int,
@@ -136,21 +152,8 @@ impl Ring {
         let shared = RingSocket { memory, socket };
         shared.set_filter(filter::reject_all())?;
 
-        let address = libc::sockaddr_ll {
-            sll_family: libc::AF_PACKET as u16,
-            // With ETH_P_IP the kernel would discard the VLAN tag first.
-            sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
-            sll_ifindex: device_index as c_int,
-            sll_hatype: 0,
-            sll_pkttype: 0,
-            sll_halen: 0,
-            sll_addr: [0; 8],
-        };
-        let (pointer, len) = (std::ptr::from_ref(&address).cast(), size_of_val(&address) as u32);
-        // SAFETY: the kernel reads `len` bytes at `pointer` during the call.
-        if unsafe { libc::bind(shared.socket.as_raw_fd(), pointer, len) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
+        // With ETH_P_IP the kernel would discard the VLAN tag first.
+        bind_to_device(&shared.socket, device_index, libc::ETH_P_ALL)?;
         Ok(Self { shared: Arc::new(shared), released: 0 })
     }
 

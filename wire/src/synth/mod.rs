@@ -157,6 +157,11 @@ impl Publisher {
         }
     }
 
+    /// Replaces [`Plan::start_ns`], for a sender that was not ready when it made the plan.
+    pub fn start_at(&mut self, start_ns: u64) {
+        self.plan.start_ns = start_ns;
+    }
+
     /// The faults injected so far.
     pub fn injected(&self) -> &[Injection] {
         &self.injected

@@ -1,0 +1,5 @@
+//! Reads objects and capture files into the folds of `dz-analysis`.
+
+mod source;
+
+pub use source::{Opened, open};

@@ -1,0 +1,197 @@
+//! What a vantage has declared about itself, and what that makes of its gaps.
+
+use std::collections::VecDeque;
+
+use dz_schemas::Reason;
+use dz_wire::{Cause, Loss, Note, PortRole, SECOND, SpanKey};
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::cover::{Claim, Lookup, Supply, cover};
+
+const INTERFACE_KEPT_NS: u64 = 600 * SECOND;
+const OPEN_SPANS_MAX: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) enum Kind {
+    /// Counted drops of the recorder's own.
+    Drops,
+    Blind,
+    /// Some of the drops counted elsewhere may have fallen here.
+    Doubt,
+    /// Read from a file that proves arrivals only.
+    Incomplete,
+}
+
+/// A gap to be judged.
+pub(super) struct Case {
+    /// Over slots.
+    pub claim: Claim,
+    pub times_ns: (u64, u64),
+    /// If not, it only competes for the evidence.
+    pub due: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ruling {
+    pub reason: Reason,
+    pub admitted: u64,
+    pub interface_drops: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Evidence {
+    /// Over slots, in order of their ends.
+    spans: Vec<Supply<Kind>>,
+    /// Each with its first slot.
+    open: Vec<(SpanKey, u64)>,
+    pub incomplete_from: Option<u64>,
+    /// Over time: `left` is of the overruns, and `count` is every drop.
+    interface: VecDeque<Supply<()>>,
+    compacted_len: usize,
+}
+
+impl Evidence {
+    pub fn add(&mut self, kind: Kind, range: (u64, u64), count: u64, role: Option<PortRole>) {
+        self.spans.push(Supply { kind, range, count, left: count, role });
+    }
+
+    pub fn note(&mut self, note: &Note, slot: u64) {
+        let opened = self.open.iter().position(|(key, _)| Some(*key) == note.key());
+        match *note {
+            Note::Doubt { .. } => self.add(Kind::Doubt, (slot, slot), 0, None),
+            // Each object repeats what is open, so that it stands alone.
+            Note::Opens { .. } if opened.is_some() || self.open.len() == OPEN_SPANS_MAX => {}
+            Note::Opens { key, .. } => self.open.push((key, slot)),
+            Note::Loss { loss: loss @ Loss { cause: Cause::Interface, .. }, .. } => {
+                let (count, left) = (loss.count.unwrap_or(0), loss.overruns.unwrap_or(0));
+                let latest_ns = self.interface.back().map_or(0, |it| it.range.1);
+                let range = (loss.from_ns, loss.to_ns.max(latest_ns));
+                self.interface.push_back(Supply { kind: (), range, count, left, role: None });
+                while self
+                    .interface
+                    .pop_front_if(|it| range.1 - it.range.1 > INTERFACE_KEPT_NS)
+                    .is_some()
+                {}
+            }
+            Note::Loss { loss, .. } => {
+                let from = opened.map_or(slot, |at| self.open.swap_remove(at).1);
+                let kind = if loss.cause == Cause::Blind { Kind::Blind } else { Kind::Drops };
+                self.add(kind, (from, slot), loss.capture_drops(), loss.role);
+            }
+        }
+    }
+
+    /// What follows does not carry on from what came before.
+    pub fn break_off(&mut self, slot: u64) {
+        // The counts of the spans still open were lost with the rest.
+        let from = self.open.drain(..).map(|(_, from)| from).fold(slot, u64::min);
+        self.add(Kind::Blind, (from, slot), 0, None);
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.spans.len() > 2 * self.compacted_len + 64
+    }
+
+    /// Merges spans that no gap could tell apart, since no pin lies between their ends. Those that
+    /// end after `recent_slot` stay as they are.
+    pub fn compact(&mut self, mut pins: Vec<u64>, recent_slot: u64) {
+        pins.sort_unstable();
+        let side = |slot| pins.partition_point(|pin| *pin < slot);
+        let (mut merged, mut alike) = (Vec::<Supply<Kind>>::new(), HashMap::default());
+        for span in
+            self.spans.drain(..).filter(|it| side(it.range.1) > 0 || it.range.1 > recent_slot)
+        {
+            let class = (side(span.range.0), side(span.range.1), span.kind, span.role);
+            let index = *alike.entry(class).or_insert(merged.len());
+            match merged.get_mut(index).filter(|_| span.range.1 <= recent_slot) {
+                Some(first) => {
+                    first.range = (first.range.0.min(span.range.0), span.range.1);
+                    first.count = first.count.saturating_add(span.count);
+                    first.left = first.left.saturating_add(span.left);
+                }
+                None => merged.push(span),
+            }
+        }
+        merged.sort_by_key(|span| span.range.1);
+        (self.compacted_len, self.spans) = (merged.len(), merged);
+    }
+
+    /// Whether judging looks at the gaps that are not due.
+    pub fn has_counts(&self) -> bool {
+        self.spans.iter().any(|span| span.left > 0) || self.interface.iter().any(|it| it.left > 0)
+    }
+
+    /// Rules on the cases that are due, in their order. `slot` is the present one, and `reach` is
+    /// how many positions out of order the feed's datagrams have been arriving.
+    pub fn judge(&mut self, cases: &[Case], slot: u64, reach: u64) -> Vec<Ruling> {
+        let closed = self.spans.len();
+        let open = self.open.iter().map(|(key, from)| {
+            (if key.cause == Cause::Blind { Kind::Blind } else { Kind::Doubt }, *from, key.role)
+        });
+        let open: Vec<_> =
+            open.chain(self.incomplete_from.map(|from| (Kind::Incomplete, from, None))).collect();
+        open.into_iter().for_each(|(kind, from, role)| self.add(kind, (from, slot), 0, role));
+
+        let claims: Vec<_> = cases.iter().map(|case| (case.claim, case.due)).collect();
+        let (ours, surplus) = cover(&mut self.spans, &claims);
+        let spans = Lookup::new(&self.spans);
+        let mut rulings: Vec<_> = (cases.iter().zip(ours))
+            .map(|(case, ours)| own_ruling(&spans, &surplus, case.claim, ours, reach))
+            .collect();
+        self.spans.truncate(closed);
+
+        // The device may have dropped any of what is missing that we did not.
+        let over_time = |(case, ruling): (&Case, &Ruling)| {
+            let count = if ruling.reason == Reason::OwnLoss { 0 } else { case.claim.count };
+            (Claim { range: case.times_ns, count, role: None }, case.due)
+        };
+        let claims: Vec<_> = cases.iter().zip(&rulings).map(over_time).collect();
+        let (overrun, _) = cover(self.interface.make_contiguous(), &claims);
+        let interface = Lookup::new(self.interface.make_contiguous());
+        for ((ruling, (claim, _)), overrun) in rulings.iter_mut().zip(claims).zip(overrun) {
+            let counts = interface.touching(claim).map(|(_, drops)| drops.count);
+            ruling.interface_drops = counts.fold(0, u64::saturating_add);
+            if overrun && ruling.reason == Reason::SingleSite {
+                ruling.reason = Reason::InterfaceOverruns;
+            }
+        }
+        rulings.into_iter().zip(cases).filter(|(_, case)| case.due).map(|(it, _)| it).collect()
+    }
+}
+
+fn own_ruling(
+    spans: &Lookup<'_, Kind>,
+    surplus: &[u64],
+    claim: Claim,
+    covered: bool,
+    reach: u64,
+) -> Ruling {
+    let (mut admitted, mut touched) = (0_u64, [false; 4]);
+    for (_, span) in spans.touching(claim) {
+        admitted = admitted.saturating_add(span.count);
+        touched[span.kind as usize] = true;
+    }
+    // A number that was out of order would have been lost outside its neighbours' arrivals.
+    let range = (claim.range.0.saturating_sub(reach), claim.range.1.saturating_add(reach));
+    let could_hide = |(index, span): (usize, &Supply<Kind>)| match span.kind {
+        Kind::Drops => surplus[index] > 0,
+        _ => true,
+    };
+    let reason = if touched[Kind::Blind as usize] {
+        Reason::Blind
+    } else if covered {
+        Reason::OwnLoss
+    } else if admitted > 0 {
+        Reason::PartialOwnLoss
+    } else if touched[Kind::Incomplete as usize] {
+        Reason::IncompleteCapture
+    } else if touched[Kind::Doubt as usize]
+        || (reach > 0 && spans.touching(Claim { range, ..claim }).any(could_hide))
+    {
+        Reason::NearOwnLoss
+    } else {
+        Reason::SingleSite
+    };
+    Ruling { reason, admitted, interface_drops: 0 }
+}

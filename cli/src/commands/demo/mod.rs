@@ -1,0 +1,159 @@
+//! `dz-recorder demo`: one faulty feed, two sites, and the verdicts.
+
+mod live;
+
+use std::io::Write;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::ensure;
+use dz_schemas::Verdict;
+use dz_storage::{ArchiveWriter, ObjectHeader};
+use dz_wire::Datagram;
+use dz_wire::synth::{Content, Fault, Plan, Publisher};
+
+use super::inputs::{Inputs, Problems};
+use super::report::{Report, Survey};
+use crate::text::say;
+
+const SITES: [&str; 2] = ["ams", "fra"];
+const FEED: &str = "top-of-book";
+const COUNT: u64 = 12_000;
+const STEP_NS: u64 = 250_000;
+/// Numbers that the path to the second site loses.
+const PATH_LOSS: Range<u64> = 1_500..1_512;
+/// Numbers during which the first site's recorder is frozen, for longer than its ring lasts.
+const FROZEN: Range<u64> = 4_000..5_800;
+/// Marks a directory as one that a demonstration made, and the next may empty.
+const MARKER: &str = ".dz-recorder-demo";
+
+/// Publish a faulty feed, record it at two sites and judge it, with no set-up
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where the archives go
+    #[arg(long, value_name = "DIR", default_value = "demo-output")]
+    out: PathBuf,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        prepare(&self.out)?;
+        let plan = Plan {
+            faults: vec![Fault::SequenceGap, Fault::Duplicate, Fault::ReorderedPair, Fault::Reset],
+            content: Content::Quotes(3),
+            start_ns: dz_runtime::wall_ns(),
+            step_ns: STEP_NS,
+            ..Plan::new(COUNT)
+        };
+        let mut publisher = Publisher::new(plan);
+        match live::networks() {
+            Ok(networks) => {
+                say("Publishing for 3 s to two recorders, each in a private network...");
+                live::record(networks, &mut publisher, &self.out)?;
+            }
+            Err(why) => {
+                say(&format!(
+                    "Nothing can be recorded live here, so this runs from files instead: {why:#}"
+                ));
+                write_files(&mut publisher, &self.out)?;
+            }
+        }
+
+        let (problems, mut out) = (Problems::default(), super::stdout());
+        let archives = SITES.map(|site| completed(&self.out, site));
+        let survey = Survey::of(&Inputs::at(archives.to_vec()), &problems)?;
+        let report = survey.report();
+        let skipped = publisher.injected()[0];
+        let skipped = skipped.sequence..skipped.sequence + skipped.missing;
+        let [first, second] = SITES;
+        writeln!(out, "\nInjected:")?;
+        writeln!(out, "  the path to {second} lost {}-{}", PATH_LOSS.start, PATH_LOSS.end - 1)?;
+        writeln!(
+            out,
+            "  the publisher skipped {}-{}, and later sent a duplicate, swapped a pair and reset",
+            skipped.start,
+            skipped.end - 1
+        )?;
+        writeln!(
+            out,
+            "  the recorder at {first} was frozen from {} to {}, so its ring overflowed\n",
+            FROZEN.start, FROZEN.end
+        )?;
+        report.write(&mut out)?;
+        let [first, second] = archives.map(|dir| dir.display().to_string());
+        writeln!(
+            out,
+            "\nTry:\n  dz-recorder report {first} {second} --json\n  dz-recorder report {second}\n  dz-recorder verify {first}"
+        )?;
+        out.flush()?;
+        ensure!(matches(&report, &skipped), "the verdicts are not what was injected");
+        Ok(problems.exit_code())
+    }
+}
+
+fn completed(out: &Path, site: &str) -> PathBuf {
+    out.join(site).join("completed")
+}
+
+fn prepare(out: &Path) -> anyhow::Result<()> {
+    if out.join(MARKER).exists() {
+        SITES.iter().try_for_each(|site| {
+            dz_storage::durable::if_present(fs_err::remove_dir_all(out.join(site))).map(drop)
+        })?;
+    }
+    fs_err::create_dir_all(out)?;
+    for taken in SITES.iter().map(|site| out.join(site)) {
+        ensure!(
+            !taken.exists(),
+            "{} exists, and is not a demonstration's; choose another --out",
+            taken.display()
+        );
+    }
+    Ok(fs_err::write(out.join(MARKER), "")?)
+}
+
+/// Whether this falls in `range` of the publisher's first era.
+fn is_among(datagram: &Datagram<'_>, range: &Range<u64>) -> bool {
+    datagram
+        .sequenced()
+        .is_some_and(|(_, header)| header.reset_count() == 0 && range.contains(&header.sequence()))
+}
+
+fn write_files(publisher: &mut Publisher, out: &Path) -> anyhow::Result<()> {
+    let open = |site| {
+        ArchiveWriter::new(
+            &completed(out, site).join(FEED),
+            ObjectHeader { feed: FEED.into(), ..ObjectHeader::synthetic(site) },
+        )
+    };
+    let (mut first, mut second, mut drops) = (open(SITES[0])?, open(SITES[1])?, 0);
+    while let Some(datagram) = publisher.next_datagram() {
+        let arriving = |latency_ns| Datagram { recv_ns: datagram.recv_ns + latency_ns, ..datagram };
+        // The ring holds the first part of what comes while its reader is frozen.
+        if is_among(&datagram, &(FROZEN.start + 600..FROZEN.end)) {
+            drops += 1;
+        } else {
+            first.datagram(&Datagram {
+                drops_before: std::mem::take(&mut drops),
+                ..arriving(40_000)
+            })?;
+        }
+        if !is_among(&datagram, &PATH_LOSS) {
+            second.datagram(&arriving(90_000))?;
+        }
+    }
+    first.rotate().and(second.rotate())?;
+    Ok(())
+}
+
+fn matches(report: &Report<'_>, skipped: &Range<u64>) -> bool {
+    let numbers = |verdict| {
+        let gaps = report.gaps.iter().filter(move |piece| piece.reason.verdict() == verdict);
+        gaps.map(|piece| piece.missing_from..piece.missing_to + 1).collect::<Vec<_>>()
+    };
+    numbers(Verdict::Path) == [PATH_LOSS]
+        && numbers(Verdict::Publisher) == [skipped.clone(), skipped.clone()]
+        && numbers(Verdict::Recorder).iter().any(|it| FROZEN.contains(&it.start))
+        && numbers(Verdict::Unverifiable).is_empty()
+}

@@ -1,0 +1,57 @@
+//! The commands of `dz-recorder`.
+
+mod demo;
+mod hold;
+mod inputs;
+mod record;
+mod report;
+mod synth;
+mod verify;
+
+use std::process::ExitCode;
+
+/// Records DoubleZero Edge multicast feeds, and says whose fault a loss was.
+#[derive(clap::Parser)]
+#[command(
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    args_override_self = true
+)]
+#[command(after_help = "Examples:
+  dz-recorder demo
+  dz-recorder --config recorder.toml --check
+  dz-recorder --config recorder.toml
+  dz-recorder report /srv/completed")]
+pub struct Cli {
+    #[command(flatten)]
+    record: record::Args,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    Demo(demo::Args),
+    Report(report::Args),
+    Verify(verify::Args),
+    Hold(hold::Args),
+    Synth(synth::Args),
+}
+
+impl Cli {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        match self.command {
+            None => self.record.run(),
+            Some(Command::Demo(args)) => args.run(),
+            Some(Command::Report(args)) => args.run(),
+            Some(Command::Verify(args)) => args.run(),
+            Some(Command::Hold(args)) => args.run(),
+            Some(Command::Synth(args)) => args.run(),
+        }
+    }
+}
+
+/// Buffered, and failing rather than panicking on a closed pipe.
+fn stdout() -> std::io::BufWriter<std::io::StdoutLock<'static>> {
+    std::io::BufWriter::with_capacity(64 << 10, std::io::stdout().lock())
+}

@@ -1,0 +1,149 @@
+//! `dz-recorder --config`: checks the file and the host, then records until told to stop.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{anyhow, bail};
+use dz_actors::{CaptureMode, Placement, Recorder, Settings, preflight, ring_bytes};
+use dz_storage::pcapng::SNAP_LEN;
+
+use crate::config::recorder::RecorderConfig;
+use crate::config::{Document, Interval};
+use crate::logging::{self, LIFECYCLE};
+use crate::signals::{Request, Signals};
+use crate::text::plain;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The recorder's TOML file
+    #[arg(long, value_name = "PATH", required = true)]
+    config: Option<PathBuf>,
+    /// Derive and load rows in this process, and keep no datagrams
+    #[arg(long, value_name = "PATH")]
+    inline_config: Option<PathBuf>,
+    /// Validate the file and the host, print what would run, and exit
+    #[arg(long, conflicts_with = "run_for")]
+    check: bool,
+    /// Stop cleanly after this long, as in 90s or 5m
+    #[arg(long, value_name = "DURATION")]
+    run_for: Option<Interval>,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let (file, config) = RecorderConfig::read(self.config.as_deref().expect("required"))?;
+        self.check_mode(&file, &config)?;
+        config.check_archive(&file)?;
+        let mut settings = config.settings()?;
+        settings.admin.token = config.token(&file)?;
+        preflight::check(&settings).map_err(|problem| match problem.key.as_str() {
+            "" => anyhow!(problem.message),
+            key => file.refuse(key, problem.message),
+        })?;
+        let summary = summary(&config, &settings)?;
+        logging::start("dz-recorder", config.log.unwrap_or_default())?;
+        preflight::warnings(&settings)
+            .iter()
+            .for_each(|it| tracing::warn!(target: LIFECYCLE, "{it}"));
+        if self.check {
+            let mut out = super::stdout();
+            summary.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?;
+            writeln!(out, "configuration is valid")?;
+            out.flush()?;
+            return Ok(ExitCode::SUCCESS);
+        }
+
+        let signals = Signals::listen()?;
+        tracing::info!(target: LIFECYCLE, "dz-recorder {} ({})", crate::VERSION, crate::COMMIT);
+        summary.iter().for_each(|line| tracing::info!(target: LIFECYCLE, "{line}"));
+        let recorder = Recorder::start(&settings)?;
+        tracing::info!(target: LIFECYCLE, "metrics on http://{}/metrics", recorder.metrics_addr());
+        for feed in &settings.feeds {
+            let staging = settings.archive.dirs(feed).staging;
+            tracing::info!(target: LIFECYCLE, "feed {} recording to {}", feed.spec, staging.display());
+        }
+        let deadline = self.run_for.and_then(|it| Instant::now().checked_add(it.duration()));
+        while signals.next(deadline) == Request::Rotate {
+            recorder.rotate();
+        }
+        recorder.stop().iter().for_each(|feed| tracing::info!(target: LIFECYCLE, "{feed}"));
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn check_mode(&self, file: &Document, config: &RecorderConfig) -> anyhow::Result<()> {
+        let dirs = [
+            ("archive.staging_dir", &config.archive.staging_dir),
+            ("archive.completed_dir", &config.archive.completed_dir),
+        ];
+        let archive_key = dirs.into_iter().find(|(_, dir)| !dir.as_os_str().is_empty());
+        match (archive_key, &self.inline_config) {
+            (Some(_), None) => Ok(()),
+            (Some((key, _)), Some(inline)) => Err(file.refuse(
+                key,
+                format!("selects archive mode, and --inline-config {} selects inline mode; remove one of them", inline.display()),
+            )),
+            (None, None) => Err(file.refuse(
+                "archive.staging_dir",
+                "and archive.completed_dir are not set, and there is no --inline-config; set both to keep the datagrams, or pass that flag to keep only rows",
+            )),
+            (None, Some(_)) => bail!("inline mode is not in this build; set archive.staging_dir and archive.completed_dir"),
+        }
+    }
+}
+
+fn summary(config: &RecorderConfig, settings: &Settings) -> anyhow::Result<Vec<String>> {
+    let Settings { identity, feeds, capture, archive, metrics_addr, admin } = settings;
+    let (framing, placement) = (capture.mode.framing(), Placement::of(settings)?);
+    let mut lines = vec![
+        "mode=archive: every datagram is kept, in objects that are loaded afterwards".into(),
+        format!("site={} recorder={} env={}", identity.site, identity.recorder, identity.env),
+        format!("build version={} commit={}", identity.build_version, identity.build_commit),
+        format!("config hash={}", identity.config_hash),
+        format!(
+            "capture mode={} buffer={}B snaplen={SNAP_LEN}B link headers={} drop scope={}",
+            capture.mode,
+            capture.buffer,
+            framing.link_headers(),
+            framing.drop_scope()
+        ),
+        format!(
+            "archive rotate={}B or {:?} compression=zstd staging budget={}B per feed",
+            archive.rotate_bytes,
+            archive.rotate_interval,
+            archive.staging_max / feeds.len() as u64
+        ),
+        format!("metrics listen_addr={metrics_addr}"),
+        format!("health walk_messages={}", config.health.walk_messages),
+    ];
+    for feed in feeds {
+        let ports: String =
+            feed.ports.iter().map(|(role, port)| format!(" {role}={port}")).collect();
+        let (interface, dirs) =
+            (feed.interface.as_deref().unwrap_or("0.0.0.0"), archive.dirs(feed));
+        lines.push(format!(
+            "feed {} group={}{ports} interface={interface} staging={} completed={}",
+            feed.spec,
+            feed.group,
+            dirs.staging.display(),
+            dirs.completed.display()
+        ));
+    }
+    let changes = if admin.token.is_some() { "with the token" } else { "off" };
+    lines.push(format!("admin listen_addr={} changes={changes}", admin.addr()));
+    let Placement { capture_cpus, archive_cpus, .. } = &placement;
+    lines.push(format!(
+        "placement capture cpus={capture_cpus:?} archive cpus={archive_cpus:?} compressors={}",
+        placement.compressors()
+    ));
+    for (index, feed) in feeds.iter().enumerate() {
+        lines.push(format!("placement of {}: cpus={:?}", feed.spec, placement.ring_cpus(index)));
+    }
+    let rings = match capture.mode {
+        CaptureMode::Afpacket => placement.feeds.iter().map(Vec::len).sum::<usize>() as u64,
+        CaptureMode::Socket => 0,
+    };
+    lines.push(format!("ring memory={}B in {rings} rings", rings * ring_bytes(capture.buffer)));
+    Ok(lines)
+}

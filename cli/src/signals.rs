@@ -1,0 +1,47 @@
+//! The signals of a long-running process.
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Request {
+    Stop,
+    Rotate,
+}
+
+pub struct Signals(mpsc::Receiver<Request>);
+
+impl Signals {
+    /// From here on the first signal to stop is a request, and the second exits with 130.
+    pub fn listen() -> io::Result<Self> {
+        let stopping = Arc::new(AtomicBool::new(false));
+        for signal in [SIGINT, SIGTERM, SIGHUP] {
+            signal_hook::flag::register_conditional_shutdown(signal, 130, stopping.clone())?;
+            signal_hook::flag::register(signal, stopping.clone())?;
+        }
+        // Past a file size limit, a write should fail like any other rather than kill.
+        let mut signals =
+            signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGXFSZ])?;
+        let (sender, requests) = mpsc::channel();
+        std::thread::Builder::new().name("signals".into()).spawn(move || {
+            for signal in signals.forever().filter(|signal| *signal != SIGXFSZ) {
+                let _ =
+                    sender.send(if signal == SIGUSR1 { Request::Rotate } else { Request::Stop });
+            }
+        })?;
+        Ok(Self(requests))
+    }
+
+    /// Waits for a signal. Reaching `deadline` is a request to stop.
+    pub fn next(&self, deadline: Option<Instant>) -> Request {
+        let request = match deadline {
+            Some(at) => self.0.recv_timeout(at.saturating_duration_since(Instant::now())).ok(),
+            None => self.0.recv().ok(),
+        };
+        request.unwrap_or(Request::Stop)
+    }
+}

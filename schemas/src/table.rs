@@ -1,0 +1,200 @@
+//! What a table is, and a batch of its rows.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use dz_wire::{DropScope, Identity, PortRole};
+use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
+
+use crate::{Column, Field, Type};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Derivation {
+    #[default]
+    Archive,
+    Live,
+}
+
+/// The columns that every row of one object shares.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Origin {
+    pub site: Arc<str>,
+    pub recorder: Arc<str>,
+    pub env: Arc<str>,
+    pub segment_seq: u64,
+    pub drop_scope: Option<DropScope>,
+    pub roles_joined: Vec<(PortRole, Ipv4Addr, u16)>,
+    pub object_key: String,
+    pub object_sha256: String,
+    pub derivation: Derivation,
+    pub build_version: String,
+    pub build_commit: String,
+    pub config_hash: String,
+}
+
+impl Origin {
+    /// With nothing said of the object yet.
+    pub fn of(identity: &Identity, derivation: Derivation) -> Self {
+        let Identity { site, recorder, env, build_version, build_commit, config_hash } =
+            identity.clone();
+        let (site, recorder, env) = (site.into(), recorder.into(), env.into());
+        Self {
+            site,
+            recorder,
+            env,
+            derivation,
+            build_version,
+            build_commit,
+            config_hash,
+            ..Default::default()
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ColumnSpec {
+    pub name: &'static str,
+    pub kind: Type,
+    pub nullable: bool,
+}
+
+impl ColumnSpec {
+    pub const fn of<T: Field>(name: &'static str) -> Self {
+        Self { name, kind: T::TYPE, nullable: T::NULLABLE }
+    }
+
+    pub(crate) const fn shared<T: Field>(name: &'static str, _: fn(&Origin) -> &T) -> Self {
+        Self::of::<T>(name)
+    }
+}
+
+/// Which of the rows that share a key stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    /// Any: they are copies.
+    Same,
+    /// The one loaded last, which may be a retraction.
+    Retractable,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Table {
+    pub name: &'static str,
+    pub columns: &'static [ColumnSpec],
+    /// What identifies a row.
+    pub key: &'static [&'static str],
+    /// The time whose day is the partition.
+    pub partition: &'static str,
+    pub version: Version,
+    pub ttl_days: Option<u32>,
+}
+
+impl Table {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        crate::TABLES.iter().copied().find(|table| table.name == name)
+    }
+}
+
+pub trait Row {
+    const TABLE: &'static Table;
+
+    #[doc(hidden)]
+    fn push(&self, columns: &mut [Column]);
+
+    #[doc(hidden)]
+    fn fill(origin: &Origin, columns: &mut [Column], times: u32);
+}
+
+/// Declares a row type. A column with no type is taken from the [`Origin`].
+macro_rules! table {
+    (
+        $(#[$meta:meta])*
+        $row:ident $(<$life:lifetime>)? in $table:literal
+        by [$($key:ident),*] on $partition:ident, $version:ident, ttl $ttl:expr;
+        $($name:ident $(: $rust:ty $(= $doc:literal)?)?,)*
+    ) => {
+        $(#[$meta])*
+        pub struct $row $(<$life>)? {
+            $($($(#[doc = $doc])? pub $name: $rust,)?)*
+        }
+
+        impl $(<$life>)? $crate::Row for $row $(<$life>)? {
+            const TABLE: &'static $crate::Table = &$crate::Table {
+                name: $table,
+                columns: &[$($crate::table::table!(@spec $name $($rust)?)),*],
+                key: &[$(stringify!($key)),*],
+                partition: stringify!($partition),
+                version: $crate::Version::$version,
+                ttl_days: $ttl,
+            };
+
+            #[inline]
+            fn push(&self, columns: &mut [$crate::Column]) {
+                let [$($name),*] = columns else { unreachable!("the batch is of another table") };
+                $(let _ = &$name; $(<$rust as $crate::Field>::push(&self.$name, $name);)?)*
+            }
+
+            fn fill(origin: &$crate::Origin, columns: &mut [$crate::Column], times: u32) {
+                let [$($name),*] = columns else { unreachable!("the batch is of another table") };
+                $($crate::table::table!(@fill origin times $name $($rust)?);)*
+            }
+        }
+    };
+    (@spec $name:ident) => {
+        $crate::ColumnSpec::shared(stringify!($name), |origin| &origin.$name)
+    };
+    (@spec $name:ident $rust:ty) => { $crate::ColumnSpec::of::<$rust>(stringify!($name)) };
+    (@fill $origin:ident $times:ident $name:ident) => {
+        $crate::Field::push_times(&$origin.$name, $name, $times)
+    };
+    (@fill $origin:ident $times:ident $name:ident $rust:ty) => { let _ = $name; };
+}
+pub(crate) use table;
+
+/// A batch of one table's rows, by column.
+#[derive(Clone, Debug)]
+pub struct Rows {
+    pub table: &'static Table,
+    pub len: usize,
+    pub columns: Vec<Column>,
+    /// The rows withdraw earlier ones that have their keys.
+    pub retracted: bool,
+}
+
+impl Rows {
+    pub fn new<R: Row>() -> Self {
+        let columns = vec![Column::default(); R::TABLE.columns.len()];
+        Self { table: R::TABLE, len: 0, columns, retracted: false }
+    }
+
+    /// A whole batch.
+    pub fn of<'a, R: Row + 'a>(rows: impl IntoIterator<Item = &'a R>, origin: &Origin) -> Self {
+        let mut batch = Self::new::<R>();
+        rows.into_iter().for_each(|row| batch.push(row));
+        batch.seal::<R>(origin);
+        batch
+    }
+
+    #[inline]
+    pub fn push<R: Row>(&mut self, row: &R) {
+        row.push(&mut self.columns);
+        self.len += 1;
+    }
+
+    /// Fills in the shared columns, after the last row.
+    pub fn seal<R: Row>(&mut self, origin: &Origin) {
+        R::fill(origin, &mut self.columns, self.len as u32);
+    }
+
+    /// Empties the batch and keeps its memory.
+    pub fn clear(&mut self) {
+        self.columns.iter_mut().for_each(Column::clear);
+        self.len = 0;
+    }
+
+    pub fn specs(&self) -> impl Iterator<Item = (&'static ColumnSpec, &Column)> {
+        self.table.columns.iter().zip(&self.columns)
+    }
+}
