@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, bail};
+use anyhow::bail;
 use dz_runtime::{ActorSpec, Context, Supervisor, SystemClock, wall_ns};
 use dz_storage::staging::{ChainEnd, FeedDirs, Listing, RunId};
 use dz_storage::{ObjectHeader, durable};
@@ -66,15 +66,14 @@ impl Recorder {
     /// Returns once every feed whose device is up is being captured.
     pub fn start(settings: &Settings) -> anyhow::Result<Self> {
         let (placement, started_ns) = (Placement::of(settings)?, wall_ns());
-        let metrics = TcpListener::bind(settings.metrics_addr).with_context(|| {
-            format!(
-                "metrics.listen_addr: cannot listen on {}; choose a free port",
-                settings.metrics_addr
-            )
-        });
         let locks =
             [lock_dir(&settings.archive.staging_dir)?, lock_dir(&settings.archive.completed_dir)?];
-        let (metrics, admin) = (metrics?, listen_admin(settings)?);
+        let metrics = http::listen("metrics.listen_addr", settings.metrics_addr)?;
+        let admin = settings
+            .admin
+            .listen_addr
+            .map(|addr| http::listen("admin.listen_addr", addr))
+            .transpose()?;
 
         let (mut run, mut feeds, mut resumed) = (RunId(started_ns), Vec::new(), Vec::new());
         for (feed, rings) in settings.feeds.iter().zip(&placement.feeds) {
@@ -103,6 +102,15 @@ impl Recorder {
             Self { supervisor, board, metrics_addr: metrics.local_addr()?, _locks: locks };
         recorder.spawn_capture(settings, &placement, links, assignments)?;
         recorder.spawn_archive(&placement)?;
+        let admin = admin.or_else(|| {
+            let addr = settings.admin.addr();
+            let taken = |_| {
+                tracing::warn!(
+                    "no admin endpoint: {addr} is taken; set admin.listen_addr to have one"
+                )
+            };
+            http::listen("admin.listen_addr", addr).map_err(taken).ok()
+        });
         recorder.spawn_http(settings, &placement, metrics, admin)?;
         recorder.board.actors.get_or_init(|| recorder.supervisor.actors().to_vec());
         Ok(recorder)
@@ -301,37 +309,14 @@ fn open_feeds(
 fn lock_dir(dir: &Path) -> anyhow::Result<std::fs::File> {
     fs::create_dir_all(dir)?;
     let handle: std::fs::File = fs::File::open(dir)?.into();
-    // A recorder that was just killed may take a moment to let go.
-    let deadline = Instant::now() + Duration::from_millis(500);
-    loop {
-        match handle.try_lock() {
-            Ok(()) => return Ok(handle),
-            Err(std::fs::TryLockError::Error(error)) => {
-                bail!("cannot lock {}: {error}", dir.display())
-            }
-            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
-            Err(_) => bail!(
-                "another recorder is using {}\n  fix: stop it, or give this one its own \
-                 archive.staging_dir and archive.completed_dir",
-                dir.display()
-            ),
-        }
-    }
-}
-
-fn listen_admin(settings: &Settings) -> anyhow::Result<Option<TcpListener>> {
-    let addr = settings.admin.addr();
-    match TcpListener::bind(addr) {
-        Ok(listener) => Ok(Some(listener)),
-        Err(error) if settings.admin.listen_addr.is_none() => {
-            tracing::warn!(
-                "no admin endpoint: {addr} is taken ({error}); set admin.listen_addr to have one"
-            );
-            Ok(None)
-        }
-        Err(error) => {
-            bail!("admin.listen_addr: cannot listen on {addr}: {error}; choose a free port")
-        }
+    match crate::patiently(|| handle.try_lock()) {
+        Ok(()) => Ok(handle),
+        Err(std::fs::TryLockError::Error(error)) => bail!("cannot lock {}: {error}", dir.display()),
+        Err(_) => bail!(
+            "another recorder is using {}\n  fix: stop it, or give this one its own \
+             archive.staging_dir and archive.completed_dir",
+            dir.display()
+        ),
     }
 }
 

@@ -34,7 +34,7 @@ pub trait Observer {
 
     fn note(&mut self, _note: &Note) {}
 
-    /// What began has ended.
+    /// What began has ended, or was too damaged to begin.
     fn end(&mut self, _ending: Ending) {}
 }
 

@@ -8,7 +8,7 @@ mod status;
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -32,6 +32,13 @@ const REQUEST_MAX: usize = 16 << 10;
 
 pub(crate) type Request = hyper::Request<Incoming>;
 pub(crate) type Response = hyper::Response<Full<Bytes>>;
+
+/// `key` is where the configuration gives `addr`.
+pub(crate) fn listen(key: &str, addr: SocketAddr) -> anyhow::Result<TcpListener> {
+    crate::patiently(|| TcpListener::bind(addr)).map_err(|error| {
+        anyhow::anyhow!("{key}: cannot listen on {addr}: {error}; choose a free port")
+    })
+}
 
 fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
     let mut response = Response::new(Full::new(body.into()));

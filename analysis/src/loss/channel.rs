@@ -75,12 +75,14 @@ impl Channel {
     }
 
     /// Weighs an arrival on another port than the latest.
-    pub fn changed_port(&mut self, seq: u64, reset_count: u8) {
+    pub fn changed_port(&mut self, port: usize, seq: u64, reset_count: u8) {
         let (_, latest_seq, latest_reset) = self.latest;
+        let own = self.ports[port].series.eras.last().filter(|era| era.reset_count == reset_count);
         let weight = match seq.checked_sub(latest_seq) {
             _ if reset_count != latest_reset => 0,
             Some(1) => 1,
-            Some(2..) => 0,
+            // It counts only if this port's own numbers stepped over the other's.
+            Some(2..) => own.is_some_and(|era| era.high.seq < latest_seq).into(),
             _ => -4,
         };
         self.score = (self.score + weight).clamp(2 * SEPARATE_FROM, 64);

@@ -273,7 +273,7 @@ impl LossFold {
             None => return None,
         };
         if port != channel.latest.0 {
-            channel.changed_port(header.sequence(), header.reset_count());
+            channel.changed_port(port, header.sequence(), header.reset_count());
         }
         Some(port)
     }

@@ -89,7 +89,12 @@ impl Container {
     }
 
     pub fn end_section(&mut self, ending: Ending, to: &mut impl PacketObserver) {
-        let Some(open) = self.open.take() else { return };
+        let Some(open) = self.open.take() else {
+            // A file that is damaged within its header ends without having begun.
+            return if ending != Ending::Whole {
+                to.end(ending)
+            };
+        };
         // An object that was filtered keeps its header, but no longer adds up.
         let edited =
             open.is_object && open.stated_packets != Some(self.packets - open.first_packet);
