@@ -17,4 +17,7 @@
 #![forbid(unsafe_code)]
 
 pub mod cross_site;
+mod deriver;
 pub mod loss;
+
+pub use deriver::{Deriver, Deriving};

@@ -75,6 +75,19 @@ impl Column {
         self.runs.iter().flat_map(|&(value, times)| std::iter::repeat_n(value, times as usize))
     }
 
+    /// Of a column of single values with no nulls.
+    pub(crate) fn select(&self, picked: &[bool]) -> Self {
+        let numbers =
+            self.numbers.iter().zip(picked).filter(|(_, it)| **it).map(|(number, _)| *number);
+        let mut column =
+            Self { numbers: numbers.collect(), texts: self.texts.clone(), ..Self::default() };
+        self.expanded()
+            .zip(picked)
+            .filter(|(_, it)| **it)
+            .for_each(|(value, _)| column.push_run(value, 1));
+        column
+    }
+
     pub(crate) fn clear(&mut self) {
         self.numbers.clear();
         self.runs.clear();

@@ -5,6 +5,8 @@
 #![forbid(unsafe_code)]
 
 mod column;
+pub mod ddl;
+pub mod plan;
 mod table;
 mod transport;
 

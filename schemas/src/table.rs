@@ -1,5 +1,6 @@
 //! What a table is, and a batch of its rows.
 
+use std::hash::BuildHasher;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
@@ -154,12 +155,13 @@ macro_rules! table {
 pub(crate) use table;
 
 /// A batch of one table's rows, by column.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rows {
+    #[serde(with = "by_name")]
     pub table: &'static Table,
     pub len: usize,
     pub columns: Vec<Column>,
-    /// The rows withdraw earlier ones that have their keys.
+    /// The rows have only their keys, and withdraw the earlier ones that have them.
     pub retracted: bool,
 }
 
@@ -195,6 +197,59 @@ impl Rows {
     }
 
     pub fn specs(&self) -> impl Iterator<Item = (&'static ColumnSpec, &Column)> {
-        self.table.columns.iter().zip(&self.columns)
+        let all = self.table.columns.iter().zip(&self.columns);
+        all.filter(|(spec, _)| !self.retracted || self.table.key.contains(&spec.name))
+    }
+
+    /// Each row's key, as a number that means something only within this process.
+    pub fn key_hashes(&self) -> Vec<u64> {
+        let state = foldhash::quality::FixedState::default();
+        let mut hashes = vec![state.hash_one(self.table.name); self.len];
+        for (_, column) in self.specs().filter(|(spec, _)| self.table.key.contains(&spec.name)) {
+            let texts: Vec<_> = column.texts.iter().map(|text| state.hash_one(text)).collect();
+            let runs =
+                column.expanded().map(|it| texts.get(it as usize).copied().unwrap_or(it.into()));
+            let values = column.numbers.iter().copied().chain(runs);
+            hashes
+                .iter_mut()
+                .zip(values)
+                .for_each(|(hash, value)| *hash = state.hash_one((*hash, value)));
+        }
+        hashes
+    }
+
+    /// What withdraws the rows whose keys `is_withdrawn` picks.
+    pub fn retraction(&self, is_withdrawn: impl Fn(u64) -> bool) -> Self {
+        let picked: Vec<_> = self.key_hashes().into_iter().map(is_withdrawn).collect();
+        let columns = self.table.columns.iter().zip(&self.columns).map(|(spec, column)| {
+            if self.table.key.contains(&spec.name) {
+                column.select(&picked)
+            } else {
+                Column::default()
+            }
+        });
+        let len = picked.iter().filter(|it| **it).count();
+        Self { table: self.table, len, columns: columns.collect(), retracted: true }
+    }
+
+    /// The least time in the column that the table is partitioned on.
+    pub fn oldest_ns(&self) -> Option<u64> {
+        let (_, times) = self.specs().find(|(spec, _)| spec.name == self.table.partition)?;
+        times.numbers.iter().copied().min()
+    }
+}
+
+mod by_name {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    use super::Table;
+
+    pub fn serialize<S: Serializer>(table: &Table, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(table.name)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<&'static Table, D::Error> {
+        let name = String::deserialize(from)?;
+        Table::named(&name).ok_or_else(|| Error::custom(format!("there is no table {name:?}")))
     }
 }

@@ -68,3 +68,33 @@ pub fn digest(path: &Path) -> io::Result<(u64, String)> {
     }
     Ok((len, hex::encode(hasher.finalize())))
 }
+
+/// Whether `dir` is a directory that can be written in, or could be made.
+pub fn can_write_in(dir: &Path) -> bool {
+    use nix::unistd::{AccessFlags, eaccess};
+    let dir = std::path::absolute(dir).unwrap_or_else(|_| dir.into());
+    let nearest = dir.ancestors().find(|it| it.symlink_metadata().is_ok());
+    nearest
+        .is_some_and(|it| it.is_dir() && eaccess(it, AccessFlags::W_OK | AccessFlags::X_OK).is_ok())
+}
+
+/// What a packed file starts with. The last byte is the format's version.
+const PACKED_MAGIC: [u8; 4] = *b"DZP\x01";
+
+/// A compact, checksummed form that names its fields, so that later releases can add to them.
+pub fn pack(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut out = io::BufWriter::new(crate::compressor(PACKED_MAGIC.to_vec(), 1)?);
+    rmp_serde::encode::write_named(&mut out, value).map_err(io::Error::other)?;
+    out.into_inner().map_err(|error| error.into_error())?.finish()
+}
+
+pub fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
+    let packed = bytes
+        .strip_prefix(&PACKED_MAGIC)
+        .ok_or_else(|| invalid("not in a format that this release knows".into()))?;
+    // All of it first, so that nothing is believed before the checksum has been.
+    let mut plain = Vec::new();
+    zstd::Decoder::with_buffer(packed)?.take(1 << 30).read_to_end(&mut plain)?;
+    rmp_serde::from_slice(&plain).map_err(|error| invalid(error.to_string()))
+}

@@ -1,6 +1,6 @@
 //! Finds capture files, and sorts them into who recorded what.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -62,22 +62,12 @@ impl Input {
         self.section.chain.clone().or_else(numbered)
     }
 
-    /// Puts one feed's objects in the order that they were recorded, whatever the clock did
-    /// within a run.
-    pub fn sort(inputs: &mut [Self]) {
-        let start_ns = |input: &Self| input.stem().map_or(0, |stem| stem.start_ns);
-        let mut run_starts = HashMap::<String, u64>::new();
-        for input in &*inputs {
-            if let Some(chain) = &input.section.chain {
-                let least = run_starts.entry(chain.id.run_id.clone()).or_insert(u64::MAX);
-                *least = start_ns(input).min(*least);
-            }
-        }
-        inputs.sort_by_cached_key(|input| {
-            let id = input.chain().map(|chain| chain.id);
-            let run_start = id.as_ref().and_then(|id| run_starts.get(&id.run_id).copied());
-            (run_start.unwrap_or_else(|| start_ns(input)), id, input.path.clone())
-        });
+    /// Sorts one feed's objects as they were recorded, whatever the clock did within a run.
+    pub fn order(&self) -> (u64, u64) {
+        let run =
+            self.section.chain.as_ref().and_then(|it| u64::from_str_radix(&it.id.run_id, 16).ok());
+        let start_ns = self.stem().map_or(0, |stem| stem.start_ns);
+        (run.unwrap_or(start_ns), self.chain().map_or(0, |chain| chain.id.segment_seq))
     }
 }
 
@@ -127,7 +117,7 @@ impl Found {
             groups.entry((site, recorder, env, feed)).or_default().push(input);
         }
         for ((.., feed), mut inputs) in groups {
-            Input::sort(&mut inputs);
+            inputs.sort_by_cached_key(Input::order);
             // A copy of an object is not a second arrival of its datagrams.
             inputs.dedup_by(|a, b| {
                 a.stem().is_some() && (a.stem(), a.chain()) == (b.stem(), b.chain())

@@ -26,6 +26,7 @@ mod comment;
 pub mod durable;
 mod header;
 mod inputs;
+pub mod ledger;
 mod manifest;
 mod names;
 mod object;

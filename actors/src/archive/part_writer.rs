@@ -17,7 +17,9 @@ use dz_wire::{Note, SpanKey};
 use super::{Archive, Cuts, FeedArchive};
 use crate::capture::{Captured, Drained, Full, LINGER, Now, Output, Sink};
 
-const MEMORY: usize = 8 << 20;
+/// Rides out a slow write. Each ring has the first, and a share of the second. Pages are touched
+/// only while the disk is behind.
+const MEMORY: (usize, usize) = (6 << 20, 48 << 20);
 /// The shortest holds a preamble and the largest packet.
 const CHUNK_LENGTHS: std::ops::Range<usize> = 96 << 10..2 << 20;
 const FLUSH_AFTER: Duration = Duration::from_millis(40);
@@ -81,12 +83,14 @@ impl<'a> PartWriter<'a> {
         header: &'a mut ObjectHeader,
     ) -> io::Result<Self> {
         let (feed, now) = (&archive.feeds[feed], Now::read());
+        let rings: usize = archive.feeds.iter().map(|feed| feed.writers.len()).sum();
+        let memory = (MEMORY.0 + MEMORY.1 / rings).next_multiple_of(CHUNK_LENGTHS.end);
         Ok(Self {
             archive,
             feed,
             ring,
             header,
-            appender: Appender::new(MEMORY, CHUNK_LENGTHS)?,
+            appender: Appender::new(memory, CHUNK_LENGTHS)?,
             len: 0,
             room: 0,
             end_ns: u64::MAX,

@@ -170,9 +170,7 @@ impl LossFold {
             channel.take_coverage(&self.totals, &mut self.findings.coverage);
             self.instances -= channel.ports.len();
         }
-        if self.index.len() > self.channels.len() {
-            self.index = self.channels.iter().map(|channel| channel.key).zip(0..).collect();
-        }
+        self.reindex();
     }
 }
 

@@ -89,6 +89,7 @@ pub struct LossFold {
     #[serde(skip)]
     pub findings: Findings,
     channels: Vec<Channel>,
+    #[serde(skip)]
     index: HashMap<ChannelKey, usize>,
     latest: usize,
     instances: usize,
@@ -119,6 +120,7 @@ pub struct LossFold {
 impl LossFold {
     /// Call before each object's first datagram.
     pub fn open(&mut self, opening: &Opening) {
+        self.reindex();
         let id = opening.chain.as_ref().map(|chain| chain.id.clone());
         let follows = opening.chain.as_ref().is_none_or(|Chain { id, predecessor, .. }| {
             *predecessor == self.last_segment
@@ -156,6 +158,13 @@ impl LossFold {
     /// The object that was opened last.
     pub fn last_segment(&self) -> Option<&SegmentId> {
         self.last_segment.as_ref()
+    }
+
+    /// Catches the index up after channels were evicted, or the fold was deserialised.
+    fn reindex(&mut self) {
+        if self.index.len() != self.channels.len() {
+            self.index = self.channels.iter().map(|channel| channel.key).zip(0..).collect();
+        }
     }
 
     fn slot(&self) -> u64 {

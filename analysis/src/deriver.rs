@@ -1,0 +1,148 @@
+//! From one feed's datagrams to batches of rows, for any sink.
+
+use dz_schemas::{DatagramRow, Origin, Row, Rows, Time};
+use dz_wire::{ChannelInstance, Datagram, Ending, Note, Observer};
+use serde::{Deserialize, Serialize};
+
+use crate::loss::{Findings, LossFold, Opening};
+
+/// Small enough to stay in cache until it is encoded.
+const BATCH_ROWS: usize = 8192;
+/// Gaps wait for the object's end, which may show that it was filtered. So many cannot.
+const GAPS_HELD: usize = 65_536;
+/// Arrivals with one stamp that are compared with each other.
+const SAME_STAMP_MAX: usize = 64;
+
+/// All that carries from one object to the next. Serialise it in between to carry on later.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Deriver {
+    loss: LossFold,
+    copies: Copies,
+    /// Of the latest object.
+    origin: Origin,
+}
+
+/// Numbers the copies of a datagram that arrive with the same stamp, so that none shares a key.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Copies {
+    recv_ns: u64,
+    seen: Vec<(ChannelInstance, u64, u16)>,
+}
+
+impl Copies {
+    #[inline(always)]
+    fn index(&mut self, recv_ns: u64, instance: ChannelInstance, seq: u64) -> u16 {
+        if std::mem::replace(&mut self.recv_ns, recv_ns) != recv_ns {
+            self.seen.clear();
+        } else if let Some((.., index)) =
+            self.seen.iter_mut().find(|it| (it.0, it.1) == (instance, seq))
+        {
+            *index = index.wrapping_add(1);
+            return *index;
+        } else if self.seen.len() == SAME_STAMP_MAX {
+            self.seen.drain(..SAME_STAMP_MAX / 2);
+        }
+        self.seen.push((instance, seq, 0));
+        0
+    }
+}
+
+/// One object being derived. Each full batch is passed to `emit`.
+pub struct Deriving<'a, F> {
+    deriver: &'a mut Deriver,
+    datagrams: Rows,
+    emit: F,
+}
+
+impl Deriver {
+    pub fn open<F: FnMut(&Rows)>(
+        &mut self,
+        opening: &Opening,
+        origin: Origin,
+        emit: F,
+    ) -> Deriving<'_, F> {
+        self.loss.open(opening);
+        self.origin = origin;
+        Deriving { deriver: self, datagrams: Rows::new::<DatagramRow<'_>>(), emit }
+    }
+
+    /// The rows that would still come if the input ended here.
+    pub fn tail(&self, mut emit: impl FnMut(&Rows)) {
+        let mut loss = self.loss.clone();
+        loss.finish();
+        emit_findings(&mut loss.findings, &self.origin, &mut emit);
+    }
+
+    pub fn last_segment(&self) -> Option<&dz_wire::SegmentId> {
+        self.loss.last_segment()
+    }
+}
+
+fn emit_findings(findings: &mut Findings, origin: &Origin, emit: &mut impl FnMut(&Rows)) {
+    fn drain<R: Row>(rows: &mut Vec<R>, origin: &Origin, emit: &mut impl FnMut(&Rows)) {
+        std::mem::take(rows).chunks(BATCH_ROWS).for_each(|chunk| emit(&Rows::of(chunk, origin)));
+    }
+    drain(&mut findings.eras, origin, emit);
+    drain(&mut findings.runs, origin, emit);
+    drain(&mut findings.gaps, origin, emit);
+    drain(&mut findings.coverage, origin, emit);
+}
+
+impl<F: FnMut(&Rows)> Deriving<'_, F> {
+    fn flush(&mut self) {
+        let Deriver { loss, origin, .. } = &mut *self.deriver;
+        if self.datagrams.len > 0 {
+            self.datagrams.seal::<DatagramRow<'_>>(origin);
+            (self.emit)(&self.datagrams);
+            self.datagrams.clear();
+        }
+        let findings = &mut loss.findings;
+        if findings.gaps.len() + findings.runs.len() + findings.eras.len() > GAPS_HELD {
+            emit_findings(findings, origin, &mut self.emit);
+        }
+    }
+
+    /// Emits the rest of the object's rows.
+    pub fn close(mut self) {
+        self.flush();
+        let Deriver { loss, origin, .. } = self.deriver;
+        loss.close();
+        emit_findings(&mut loss.findings, origin, &mut self.emit);
+    }
+}
+
+impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
+    #[inline(always)]
+    fn datagram(&mut self, datagram: &Datagram<'_>) {
+        let Some((instance, header)) = datagram.sequenced() else { return };
+        let ChannelInstance { source_addr, channel_id, dst_port } = instance;
+        self.datagrams.push(&DatagramRow {
+            recv_ts: Time(datagram.recv_ns),
+            send_ts: Time(header.send_ns()),
+            recv_ts_kind: datagram.stamp_kind,
+            source_addr,
+            channel_id,
+            dst_port,
+            feed: self.deriver.loss.take(datagram, header),
+            port_role: datagram.role,
+            group_addr: *datagram.dst.ip(),
+            sequence_number: header.sequence(),
+            reset_count: header.reset_count(),
+            payload_len: datagram.payload.len() as u16,
+            wire_payload_len: datagram.wire_len,
+            drop_delta: datagram.drops_before.try_into().unwrap_or(u32::MAX),
+            copy_index: self.deriver.copies.index(datagram.recv_ns, instance, header.sequence()),
+        });
+        if self.datagrams.len == BATCH_ROWS {
+            self.flush();
+        }
+    }
+
+    fn note(&mut self, note: &Note) {
+        self.deriver.loss.note(note);
+    }
+
+    fn end(&mut self, ending: Ending) {
+        self.deriver.loss.end(ending);
+    }
+}

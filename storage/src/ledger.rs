@@ -1,0 +1,179 @@
+//! The record of which objects are loaded: a line of JSON for each, and beside it a receipt.
+//!
+//! The original recorder's lines are read as they are. They have no receipt.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use serde::{Deserialize, Serialize};
+
+use crate::durable;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub object_key: String,
+    pub object_sha256: String,
+    #[serde(default)]
+    pub loaded_at_ns: u64,
+    #[serde(default)]
+    pub feed: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub derived: Option<Derived>,
+    /// What else the line held, such as the original's trailer.
+    #[serde(flatten)]
+    pub rest: serde_json::Map<String, serde_json::Value>,
+}
+
+/// How an object was derived, which says whether it needs to be again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Derived {
+    /// Its place among its feed's objects.
+    pub order: (u64, u64),
+    /// Digests of the state that it was derived from and of the state that it left.
+    pub from_state: String,
+    pub state: String,
+    /// What was derived besides the transport tables.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub recipe: String,
+    /// The name of its receipt.
+    pub receipt: String,
+}
+
+impl Entry {
+    pub fn id(&self) -> (String, String) {
+        (self.object_key.clone(), self.object_sha256.to_ascii_lowercase())
+    }
+}
+
+pub struct Ledger {
+    path: PathBuf,
+    file: fs::File,
+    _lock: std::fs::File,
+    entries: HashMap<(String, String), Entry>,
+    /// Each feed's derived entries, in order.
+    chains: HashMap<String, BTreeMap<(u64, u64), (String, String)>>,
+    /// In the file, superseded and unreadable ones included.
+    lines: usize,
+    /// The file may end inside a line.
+    torn: bool,
+}
+
+impl Ledger {
+    /// Creates it if need be. Refuses if another process has it open.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let receipts = receipts_dir(path);
+        fs::create_dir_all(&receipts)?;
+        let lock = std::fs::File::from(fs::File::open(&receipts)?);
+        lock.try_lock().map_err(|_| {
+            io::Error::other(format!("another process is using the ledger {}", path.display()))
+        })?;
+        let file = fs::OpenOptions::new().create(true).append(true).open(path)?;
+        durable::sync_dir(std::path::absolute(path)?.parent().unwrap_or(path))?;
+        let bytes = fs::read(path)?;
+        let (entries, chains) = Default::default();
+        let torn = bytes.last().is_some_and(|last| *last != b'\n');
+        let mut ledger =
+            Self { path: path.into(), file, _lock: lock, entries, chains, lines: 0, torn };
+        for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{FEFF}').lines() {
+            ledger.lines += 1;
+            serde_json::from_str(line).into_iter().for_each(|entry| ledger.insert(entry));
+        }
+        Ok(ledger)
+    }
+
+    fn insert(&mut self, entry: Entry) {
+        if let Some(derived) = &entry.derived {
+            self.chains.entry(entry.feed.clone()).or_default().insert(derived.order, entry.id());
+        }
+        self.entries.insert(entry.id(), entry);
+    }
+
+    pub fn entries(&self) -> impl ExactSizeIterator<Item = &Entry> {
+        self.entries.values()
+    }
+
+    pub fn get(&self, object_key: &str, sha256: &str) -> Option<&Entry> {
+        self.entries.get(&(object_key.into(), sha256.to_ascii_lowercase()))
+    }
+
+    /// The feed's derived entries whose places are in `range`, in order.
+    pub fn chain(
+        &self,
+        feed: &str,
+        range: impl std::ops::RangeBounds<(u64, u64)>,
+    ) -> impl DoubleEndedIterator<Item = &Entry> {
+        let ids = self.chains.get(feed).map(|chain| chain.range(range));
+        ids.into_iter().flatten().filter_map(|(_, id)| self.entries.get(id))
+    }
+
+    /// Returns once the lines are durable. Their receipts must be written first.
+    pub fn append(&mut self, entries: &[Entry]) -> io::Result<()> {
+        durable::sync_dir(&receipts_dir(&self.path))?;
+        let lead = if std::mem::replace(&mut self.torn, true) { "\n" } else { "" };
+        self.file.write_all(&[lead.as_bytes(), &lines(entries)?].concat())?;
+        self.file.sync_data()?;
+        (self.torn, self.lines) = (false, self.lines + entries.len());
+        entries.iter().for_each(|entry| self.insert(entry.clone()));
+        Ok(())
+    }
+
+    /// Drops the entries that `keep` does not want, and the receipts of none.
+    pub fn compact(&mut self, keep: impl Fn(&Entry) -> bool) -> io::Result<()> {
+        let mut kept: Vec<_> = self.entries.values().filter(|entry| keep(entry)).collect();
+        if kept.len() == self.lines {
+            return Ok(());
+        }
+        kept.sort_by_key(|entry| (entry.loaded_at_ns, &entry.object_key));
+        let kept: Vec<_> = kept.into_iter().cloned().collect();
+        durable::write(&self.path.with_added_extension("compacting"), &self.path, &lines(&kept)?)?;
+        self.file = fs::OpenOptions::new().append(true).open(&self.path)?;
+        let dropped = std::mem::take(&mut self.entries);
+        (self.chains, self.lines, self.torn) = (HashMap::new(), kept.len(), false);
+        kept.into_iter().for_each(|entry| self.insert(entry));
+        for entry in dropped.values().filter(|entry| !self.entries.contains_key(&entry.id())) {
+            entry.derived.as_ref().map(|it| self.receipts().remove(&it.receipt)).transpose()?;
+        }
+        Ok(())
+    }
+
+    pub fn receipts(&self) -> Receipts {
+        Receipts(receipts_dir(&self.path))
+    }
+}
+
+fn lines(entries: &[Entry]) -> io::Result<Vec<u8>> {
+    entries.iter().try_fold(Vec::new(), |mut out, entry| {
+        serde_json::to_writer(&mut out, entry)?;
+        out.push(b'\n');
+        Ok(out)
+    })
+}
+
+fn receipts_dir(ledger: &Path) -> PathBuf {
+    ledger.with_added_extension("receipts")
+}
+
+/// The files that go with a ledger's lines.
+#[derive(Clone, Debug)]
+pub struct Receipts(PathBuf);
+
+impl Receipts {
+    pub fn path(&self, name: &str) -> PathBuf {
+        // A name comes from a line that anyone may have edited.
+        self.0.join(name.replace('/', "_"))
+    }
+
+    pub fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        durable::if_present(fs::read(self.path(name)))
+    }
+
+    pub fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        durable::write(&self.path(&format!("{name}.tmp")), &self.path(name), bytes)
+    }
+
+    pub fn remove(&self, name: &str) -> io::Result<bool> {
+        durable::remove(&self.path(name))
+    }
+}
