@@ -9,6 +9,8 @@ mod capture;
 pub mod derive;
 pub mod health;
 mod http;
+#[cfg(feature = "rows")]
+pub mod load;
 mod placement;
 pub mod preflight;
 mod recorder;

@@ -1,7 +1,7 @@
 //! From one feed's datagrams to batches of rows, for any sink.
 
 use dz_schemas::{DatagramRow, Origin, Row, Rows, Time};
-use dz_wire::{ChannelInstance, Datagram, Ending, Note, Observer};
+use dz_wire::{ChannelInstance, Datagram, Ending, Identity, Note, Observer};
 use serde::{Deserialize, Serialize};
 
 use crate::loss::{Findings, LossFold, Opening};
@@ -71,6 +71,13 @@ impl Deriver {
         let mut loss = self.loss.clone();
         loss.finish();
         emit_findings(&mut loss.findings, &self.origin, &mut emit);
+    }
+
+    /// Who recorded the latest object, if there has been one.
+    pub fn identity(&self) -> Option<Identity> {
+        let Origin { site, recorder, env, object_key, .. } = &self.origin;
+        let [site, recorder, env] = [site, recorder, env].map(|it| it.to_string());
+        (!object_key.is_empty()).then(|| Identity { site, recorder, env, ..Default::default() })
     }
 
     pub fn last_segment(&self) -> Option<&dz_wire::SegmentId> {

@@ -3,6 +3,8 @@
 
 mod commands;
 mod config;
+#[cfg(feature = "rows")]
+mod load;
 mod logging;
 mod signals;
 mod text;
@@ -20,6 +22,11 @@ const COMMIT: &str = match option_env!("DZ_RECORDER_BUILD_COMMIT") {
 
 pub fn recorder_main() -> ExitCode {
     run("dz-recorder", COMMIT, commands::Cli::run)
+}
+
+#[cfg(feature = "rows")]
+pub fn loader_main() -> ExitCode {
+    run("dz-recorder-load", option_env!("DZ_LOADER_BUILD_COMMIT").unwrap_or(COMMIT), load::Cli::run)
 }
 
 fn run<C: Parser>(

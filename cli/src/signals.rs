@@ -36,6 +36,12 @@ impl Signals {
         Ok(Self(requests))
     }
 
+    /// Waits up to `limit` for a request to stop.
+    #[cfg(feature = "rows")]
+    pub fn stop_within(&self, limit: std::time::Duration) -> bool {
+        self.0.recv_timeout(limit) == Ok(Request::Stop)
+    }
+
     /// Waits for a signal. Reaching `deadline` is a request to stop.
     pub fn next(&self, deadline: Option<Instant>) -> Request {
         let request = match deadline {

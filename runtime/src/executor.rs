@@ -7,10 +7,8 @@ use std::time::Duration;
 
 use futures_lite::future;
 use glommio::io::{PollState, PollableFd};
-pub use glommio::net::TcpStream;
 pub use glommio::timer::sleep;
 use glommio::{LocalExecutorBuilder, Placement};
-pub use glommio::{Task, spawn_local as spawn};
 use nix::sys::resource::{Resource, getrlimit};
 
 /// glommio refuses to start with less.
@@ -80,9 +78,5 @@ impl Readable {
     /// Ready on data, hang-up or error alike: the next read tells which.
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
         self.fd.poll_readable(context, &mut self.state).map(|_| self.state = PollState::new())
-    }
-
-    pub async fn wait(&mut self) {
-        future::poll_fn(|context| self.poll(context)).await;
     }
 }

@@ -119,7 +119,7 @@ impl Ledger {
         Ok(())
     }
 
-    /// Drops the entries that `keep` does not want, and the receipts of none.
+    /// Drops the entries that `keep` does not want.
     pub fn compact(&mut self, keep: impl Fn(&Entry) -> bool) -> io::Result<()> {
         let mut kept: Vec<_> = self.entries.values().filter(|entry| keep(entry)).collect();
         if kept.len() == self.lines {
@@ -129,12 +129,9 @@ impl Ledger {
         let kept: Vec<_> = kept.into_iter().cloned().collect();
         durable::write(&self.path.with_added_extension("compacting"), &self.path, &lines(&kept)?)?;
         self.file = fs::OpenOptions::new().append(true).open(&self.path)?;
-        let dropped = std::mem::take(&mut self.entries);
+        self.entries.clear();
         (self.chains, self.lines, self.torn) = (HashMap::new(), kept.len(), false);
         kept.into_iter().for_each(|entry| self.insert(entry));
-        for entry in dropped.values().filter(|entry| !self.entries.contains_key(&entry.id())) {
-            entry.derived.as_ref().map(|it| self.receipts().remove(&it.receipt)).transpose()?;
-        }
         Ok(())
     }
 
@@ -173,7 +170,9 @@ impl Receipts {
         durable::write(&self.path(&format!("{name}.tmp")), &self.path(name), bytes)
     }
 
-    pub fn remove(&self, name: &str) -> io::Result<bool> {
-        durable::remove(&self.path(name))
+    pub fn names(&self) -> io::Result<Vec<String>> {
+        fs::read_dir(&self.0)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
+            .collect()
     }
 }

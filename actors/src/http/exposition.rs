@@ -106,3 +106,7 @@ impl Exposition {
         out
     }
 }
+
+pub(crate) fn seconds(ns: u64) -> f64 {
+    ns as f64 / 1e9
+}

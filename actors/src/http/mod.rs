@@ -1,19 +1,20 @@
 //! The metrics and admin listeners: hyper on an executor of their own, away from capture.
+//! They use no io_uring, so the loader runs where that is denied.
 
 mod admin;
-mod exposition;
+pub(crate) mod exposition;
 mod record_metrics;
 mod status;
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
 use std::rc::Rc;
 use std::time::Duration;
 
+use async_executor::{LocalExecutor, Task};
+use async_io::{Async, Timer};
 use dz_runtime::Context;
-use dz_runtime::executor::{self, Readable, TcpStream};
 use futures_lite::future;
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
@@ -59,11 +60,16 @@ pub(crate) fn answer_metrics(board: &Board, request: &Request) -> Response {
         false => text(StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n"),
     };
     match (request.method(), request.uri().path()) {
-        (&Method::GET, "/metrics") => {
-            respond(StatusCode::OK, exposition::CONTENT_TYPE, record_metrics::render(board))
-        }
         (&Method::GET, "/healthz") => probe(board.unhealthy()),
         (&Method::GET, "/readyz") => probe(board.unready()),
+        _ => answer_scrape(request, || record_metrics::render(board)),
+    }
+}
+
+/// Serves `/metrics` and nothing else.
+pub(crate) fn answer_scrape(request: &Request, render: impl FnOnce() -> String) -> Response {
+    match (request.method(), request.uri().path()) {
+        (&Method::GET, "/metrics") => respond(StatusCode::OK, exposition::CONTENT_TYPE, render()),
         _ => text(StatusCode::NOT_FOUND, ""),
     }
 }
@@ -74,43 +80,38 @@ pub(crate) fn serve(
     context: &Context,
     answer: impl Fn(&Request) -> Response + 'static,
 ) -> anyhow::Result<()> {
-    listener.set_nonblocking(true)?;
+    let (listener, tasks) = (Async::new(listener.try_clone()?)?, LocalExecutor::new());
     let answer = Rc::new(answer);
     let accepting = async {
-        let (mut readable, mut connections) = (Readable::new(listener)?, VecDeque::new());
+        let mut connections = VecDeque::<Task<()>>::new();
         loop {
-            readable.wait().await;
+            let accepted = listener.accept().await;
             context.fault_point();
-            let stream = match listener.accept() {
-                Ok((stream, _)) => TcpStream::from(socket2::Socket::from(stream)),
-                Err(_) => {
-                    // Out of descriptors, the listener stays readable.
-                    executor::sleep(Duration::from_millis(10)).await;
-                    continue;
-                }
+            let Ok((stream, _)) = accepted else {
+                // Out of descriptors, the listener stays readable.
+                Timer::after(Duration::from_millis(10)).await;
+                continue;
             };
-            connections.retain(|(done, _): &(Rc<Cell<bool>>, _)| !done.get());
+            connections.retain(|connection| !connection.is_finished());
             if connections.len() == CONNECTIONS_MAX {
                 connections.pop_front();
             }
-            let (answer, done) = (answer.clone(), Rc::new(Cell::new(false)));
-            let finished = done.clone();
-            let task = executor::spawn(async move {
+            let answer = answer.clone();
+            connections.push_back(tasks.spawn(async move {
                 let service =
                     service_fn(|request| future::ready(Ok::<_, Infallible>(answer(&request))));
                 let mut builder = http1::Builder::new();
                 builder.keep_alive(false).half_close(true).max_buf_size(REQUEST_MAX);
                 let connection =
                     builder.serve_connection(smol_hyper::rt::FuturesIo::new(stream), service);
-                executor::within(CONNECTION_LIFE, connection).await;
-                finished.set(true);
-            });
-            connections.push_back((done, task));
+                future::or(async { _ = connection.await }, async {
+                    _ = Timer::after(CONNECTION_LIFE).await
+                })
+                .await;
+            }));
+            future::yield_now().await;
         }
     };
-    let stopping = async {
-        context.stop.requested().await;
-        anyhow::Ok(())
-    };
-    executor::block_on(future::or(stopping, accepting))?
+    async_io::block_on(tasks.run(future::or(context.stop.requested(), accepting)));
+    Ok(())
 }

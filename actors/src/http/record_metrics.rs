@@ -5,16 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use dz_wire::PortRole;
 
-use super::exposition::{Exposition, Labels};
+use super::exposition::{Exposition, Labels, seconds};
 use crate::archive::{Archive, FeedArchive};
 use crate::board::{Board, FeedBoard, blind_seconds};
 use crate::capture::TapReport;
 use crate::health::{Counters, Histogram, InstanceHealth, RoleCounters, ValueCounts};
 use crate::{CaptureMode, lock};
-
-fn seconds(ns: u64) -> f64 {
-    ns as f64 / 1e9
-}
 
 pub(super) fn render(board: &Board) -> String {
     let mut out = Exposition::new("dz_recorder_");

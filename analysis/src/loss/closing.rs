@@ -6,7 +6,7 @@ use dz_wire::SECOND;
 use super::channel::Channel;
 use super::cover::Claim;
 use super::era::Era;
-use super::evidence::{Case, Ruling};
+use super::evidence::{Case, Ruling, SURPLUS_REACH};
 use super::{INSTANCES_MAX, LossFold, is_due};
 
 /// Past this many open gaps, the older half of each era's is closed early and marked.
@@ -64,7 +64,7 @@ impl LossFold {
         if self.evidence.is_crowded() {
             let series = self.channels.iter().flat_map(|it| it.all().map(|which| it.series(which)));
             let pins = series.flat_map(|series| series.pins()).collect();
-            self.evidence.compact(pins, self.position.saturating_sub(self.reach.0));
+            self.evidence.compact(pins, self.position.saturating_sub(self.reach.0.max(SURPLUS_REACH)));
         }
         if self.instances == INSTANCES_MAX {
             self.evict_idle();

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::cover::{Claim, Lookup, Supply, cover};
 
 const INTERFACE_KEPT_NS: u64 = 600 * SECOND;
+/// A drop that no gap accounts for was of something. Within this many positions of a gap it may
+/// have been one of its numbers, even on a feed that has never been seen out of order.
+pub(super) const SURPLUS_REACH: u64 = 8;
 const OPEN_SPANS_MAX: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -173,10 +176,13 @@ fn own_ruling(
         touched[span.kind as usize] = true;
     }
     // A number that was out of order would have been lost outside its neighbours' arrivals.
-    let range = (claim.range.0.saturating_sub(reach), claim.range.1.saturating_add(reach));
-    let could_hide = |(index, span): (usize, &Supply<Kind>)| match span.kind {
-        Kind::Drops => surplus[index] > 0,
-        _ => true,
+    let within = |reach: u64| {
+        let range = (claim.range.0.saturating_sub(reach), claim.range.1.saturating_add(reach));
+        spans.touching(Claim { range, ..claim })
+    };
+    let could_hide = || {
+        within(reach.max(SURPLUS_REACH)).any(|(index, _)| surplus[index] > 0)
+            || (reach > 0 && within(reach).any(|(_, span)| span.kind != Kind::Drops))
     };
     let reason = if touched[Kind::Blind as usize] {
         Reason::Blind
@@ -187,7 +193,7 @@ fn own_ruling(
     } else if touched[Kind::Incomplete as usize] {
         Reason::IncompleteCapture
     } else if touched[Kind::Doubt as usize]
-        || (reach > 0 && spans.touching(Claim { range, ..claim }).any(could_hide))
+        || could_hide()
     {
         Reason::NearOwnLoss
     } else {

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 
 use dz_actors::derive::{self, Opened};
-use dz_storage::{Decoder, Found, Recording};
+use dz_storage::{Decoder, Found, Input, Recording};
 use dz_wire::PortRole;
 
 #[derive(clap::Args, Default)]
@@ -61,7 +61,7 @@ impl Inputs {
         &self,
         recording: &Recording,
         problems: &Problems,
-        mut read: impl FnMut(&mut Opened) -> anyhow::Result<()>,
+        mut read: impl FnMut(&Input, &mut Opened) -> anyhow::Result<()>,
     ) -> anyhow::Result<u64> {
         let stated = PortRole::ALL.into_iter().zip([
             &self.mktdata_port,
@@ -74,7 +74,9 @@ impl Inputs {
             let opened = derive::open(input, &recording.identity, recording.feed.as_deref(), true);
             let Ok(mut opened) = opened.map_err(|error| problems.add(error)) else { continue };
             opened.file.decoder = decoder;
-            match read(&mut opened).map_err(|error| error.downcast::<dz_storage::ReadError>()) {
+            match read(input, &mut opened)
+                .map_err(|error| error.downcast::<dz_storage::ReadError>())
+            {
                 Ok(()) => {}
                 Err(Ok(damage)) => problems.add(damage),
                 Err(Err(other)) => return Err(other),

@@ -5,6 +5,10 @@ mod hold;
 mod inputs;
 mod record;
 mod report;
+#[cfg(feature = "rows")]
+mod rows;
+#[cfg(feature = "rows")]
+mod schema;
 mod synth;
 mod verify;
 
@@ -34,6 +38,10 @@ enum Command {
     Demo(demo::Args),
     Report(report::Args),
     Verify(verify::Args),
+    #[cfg(feature = "rows")]
+    Rows(rows::Args),
+    #[cfg(feature = "rows")]
+    Schema(schema::Args),
     Hold(hold::Args),
     Synth(synth::Args),
 }
@@ -45,6 +53,10 @@ impl Cli {
             Some(Command::Demo(args)) => args.run(),
             Some(Command::Report(args)) => args.run(),
             Some(Command::Verify(args)) => args.run(),
+            #[cfg(feature = "rows")]
+            Some(Command::Rows(args)) => args.run(),
+            #[cfg(feature = "rows")]
+            Some(Command::Schema(args)) => args.run(),
             Some(Command::Hold(args)) => args.run(),
             Some(Command::Synth(args)) => args.run(),
         }
@@ -52,6 +64,6 @@ impl Cli {
 }
 
 /// Buffered, and failing rather than panicking on a closed pipe.
-fn stdout() -> std::io::BufWriter<std::io::StdoutLock<'static>> {
+pub fn stdout() -> std::io::BufWriter<std::io::StdoutLock<'static>> {
     std::io::BufWriter::with_capacity(64 << 10, std::io::stdout().lock())
 }

@@ -1,5 +1,9 @@
 //! Configuration files. A refusal names the file, the line and the key.
 
+#[cfg(feature = "rows")]
+pub mod destination;
+#[cfg(feature = "rows")]
+pub mod loader;
 pub mod recorder;
 mod units;
 

@@ -5,6 +5,11 @@ mod capture;
 mod config;
 mod devices;
 mod disk;
+#[cfg(feature = "rows")]
+mod loader;
 mod offline;
 mod rig;
 mod runtime;
+#[cfg(feature = "rows")]
+mod schema;
+mod simulation;

@@ -185,8 +185,9 @@ impl UnitWriter for Encoder {
     fn write(&mut self, rows: &Rows) -> anyhow::Result<Option<Block>> {
         self.0.clear();
         native::encode(rows, &mut self.0);
-        // Copied to its true size, since it may be held for a long time.
-        let packed = bytes::Bytes::copy_from_slice(&zstd::bulk::compress(&self.0, -1)?);
+        // The crate's public form of this cannot be kept for a retry. It is copied to its true
+        // size, since it may be held for a long time.
+        let packed = bytes::Bytes::copy_from_slice(&clickhouse::_priv::lz4_compress(&self.0)?);
         Ok(Some(Block::of(rows, self.0.len(), packed)))
     }
 }

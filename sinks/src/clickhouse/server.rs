@@ -90,26 +90,22 @@ impl Server {
             table.name,
             names.join(", ")
         );
-        let client = self
-            .client
-            .clone()
-            .with_database(&self.account.database)
-            .with_compression(Compression::Lz4);
+        let client = self.client.clone().with_database(&self.account.database);
         let mut insert = client.insert_formatted_with(sql);
         for (name, value) in [
+            ("decompress", "1"),
+            ("insert_deduplication_token", token),
+            ("max_partitions_per_insert_block", "0"),
             // Each of these would otherwise let the server acknowledge rows that it has not stored.
             ("async_insert", "0"),
             ("distributed_foreground_insert", "1"),
             ("input_format_skip_unknown_fields", "0"),
-            ("insert_deduplication_token", token),
-            ("max_partitions_per_insert_block", "0"),
         ] {
             insert = insert.with_setting(name, value);
         }
         self.in_time(async {
             for block in blocks {
-                let unpacked = zstd::bulk::decompress(&block.bytes, block.encoded_len as usize);
-                insert.send(unpacked.expect("this process packed it").into()).await?;
+                insert.send(block.bytes.clone()).await?;
             }
             insert.end().await
         })

@@ -86,7 +86,7 @@ impl Survey {
         let recordings = inputs.find(problems);
         let read = |recording: &Recording| {
             let mut reader = Reader::default();
-            let packets = inputs.read(recording, problems, |opened| {
+            let packets = inputs.read(recording, problems, |_, opened| {
                 reader.fold.open(&opened.opening);
                 let outcome = opened.file.drain(&mut reader);
                 reader.fold.close();

@@ -2,6 +2,8 @@
 
 mod archive;
 mod process;
+#[cfg(feature = "rows")]
+pub mod store;
 mod traffic;
 
 use std::io::Write;

@@ -1,0 +1,98 @@
+//! The `dz_loader_*` families.
+
+use std::collections::{BTreeMap, HashSet};
+
+use dz_runtime::wall_ns;
+use dz_schemas::TABLES;
+use strum::{Display, EnumIter, IntoEnumIterator};
+
+use super::Load;
+use crate::http::exposition::{Exposition, Labels, seconds};
+use crate::lock;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumIter)]
+#[strum(serialize_all = "snake_case")]
+pub(super) enum Fault {
+    Digest,
+    Manifest,
+    Replay,
+    Scope,
+    Sink,
+    Ledger,
+    Io,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumIter)]
+#[strum(serialize_all = "snake_case")]
+pub(super) enum Skip {
+    AlreadyLoaded,
+    ForeignHost,
+    Unpaired,
+    Held,
+    Evicted,
+    Vanished,
+}
+
+#[derive(Default)]
+pub(super) struct Report {
+    pub faults: BTreeMap<Fault, u64>,
+    pub last_fault_ns: u64,
+    skipped: BTreeMap<Skip, u64>,
+    pub passes: u64,
+    pub last_pass_ns: u64,
+    pub present: u64,
+    pub damaged: u64,
+    pub absent_feeds: u64,
+    /// Of every object, if the latest pass could list them all and nothing has been compacted since.
+    pub fingerprints: Option<HashSet<String>>,
+}
+
+impl Report {
+    pub fn skip(&mut self, reason: Skip, count: u64) {
+        *self.skipped.entry(reason).or_default() += count;
+    }
+}
+
+#[rustfmt::skip]
+pub(super) fn render(load: &Load) -> String {
+    let (mut out, outbox) = (Exposition::new("dz_loader_"), &load.outbox);
+    let host = Labels::default().with("site", &load.settings.site).with("recorder", &load.settings.recorder);
+    let ((unloaded, oldest_ns), held, posted) = (load.work.lag(outbox), outbox.held().len(), outbox.progress());
+    let (entries, report) = (outbox.ledger().map_or(0, |it| it.entries().len()), lock(&load.report));
+    for (family, value) in [
+        (("objects_loaded_total", "Objects recorded in the ledger."), posted.entries),
+        (("batches_failed_total", "Posts that failed after all their attempts."), posted.failed_posts),
+        (("bytes_read_total", "File sizes of the objects that were loaded."), posted.bytes_read),
+        (("bytes_written_total", "Bytes of rows given to the sink; for ClickHouse, before compression."), posted.totals.bytes),
+        (("passes_total", "Scans of the objects directory."), report.passes),
+    ] {
+        out.count(family, &host, value);
+    }
+    for reason in Skip::iter() {
+        let family = ("objects_skipped_total", "Objects that a pass left out. One evicted before it was loaded counts once.");
+        out.count(family, &host.with("reason", reason), report.skipped.get(&reason).copied().unwrap_or(0));
+    }
+    for kind in Fault::iter() {
+        let of_poster = match kind { Fault::Sink => posted.failed_posts, Fault::Ledger => posted.failed_appends, _ => 0 };
+        out.count(("errors_total", "Failures, by what failed."), &host.with("kind", kind), report.faults.get(&kind).unwrap_or(&0) + of_poster);
+    }
+    for table in TABLES {
+        let rows = posted.totals.rows.get(table.name).copied().unwrap_or(0);
+        out.count(("rows_written_total", "Rows that the sink has acknowledged, by table."), &host.with("grain", table.name), rows);
+    }
+    let last_error_ns = report.last_fault_ns.max(posted.last_failure.map_or(0, |(at_ns, _)| at_ns));
+    for (family, value) in [
+        (("last_error_timestamp_seconds", "Time of the latest failure; 0 if there was none."), seconds(last_error_ns)),
+        (("last_pass_timestamp_seconds", "Time of the latest scan."), seconds(report.last_pass_ns)),
+        (("objects_present", "Objects with manifests that the latest scan found."), report.present as f64),
+        (("unloaded_objects", "This host's objects that wait to be loaded, held ones included."), unloaded as f64),
+        (("held_objects", "Objects that are derived and not yet acknowledged."), held as f64),
+        (("damaged_objects", "Objects that are left out because they are damaged."), report.damaged as f64),
+        (("oldest_unloaded_age_seconds", "Time since the end of the oldest object that waits; 0 if none does."), seconds(oldest_ns.map_or(0, |it| wall_ns().saturating_sub(it)))),
+        (("ledger_entries", "Objects in the ledger."), entries as f64),
+        (("scanned_feeds_without_objects", "Entries of loader.feeds that have no directory."), report.absent_feeds as f64),
+    ] {
+        out.gauge(family, &host, value);
+    }
+    out.render()
+}

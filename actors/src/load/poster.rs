@@ -1,0 +1,265 @@
+//! Holds encoded rows until they are worth a request, and writes the ledger once they are stored.
+
+use std::ops::Bound;
+use std::path::PathBuf;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use dz_runtime::{Context, wall_ns};
+use dz_sinks::{Block, RowSink};
+use dz_storage::durable;
+use dz_storage::ledger::{Entry, Ledger, Receipts};
+
+use crate::derive::Totals;
+use crate::lock;
+
+/// Of blocks that wait for the poster, which holds as much again.
+const QUEUED_MAX: usize = 32 << 20;
+const COMMITS_MAX: usize = 4096;
+const TICK: Duration = Duration::from_millis(50);
+
+/// What to do once all the blocks before it are stored.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Commit {
+    /// Files to rename, or with no new name to remove, ahead of the ledger's line.
+    pub before: Vec<(PathBuf, Option<PathBuf>)>,
+    pub entry: Option<Entry>,
+    /// Files to remove after it.
+    pub after: Vec<PathBuf>,
+    pub totals: Totals,
+    pub bytes_read: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Progress {
+    pub entries: u64,
+    pub totals: Totals,
+    pub bytes_read: u64,
+    pub failed_posts: u64,
+    pub failed_appends: u64,
+    /// When, in Unix nanoseconds, and what.
+    pub last_failure: Option<(u64, String)>,
+}
+
+#[derive(Default)]
+struct Queue {
+    blocks: Vec<Block>,
+    bytes: usize,
+    /// Oldest first. Each stays until it has been carried out.
+    commits: Vec<Commit>,
+    since: Option<Instant>,
+    /// Post without waiting for more; with `false`, without retrying either.
+    hurry: Option<bool>,
+    given_up: bool,
+    progress: Progress,
+}
+
+pub(crate) struct Outbox {
+    pub sink: Arc<dyn RowSink>,
+    pub receipts: Option<Receipts>,
+    ledger: Option<Mutex<Ledger>>,
+    /// How long after a failure to try again. Unset gives up.
+    retry_after: Option<Duration>,
+    queue: Mutex<Queue>,
+    changed: Condvar,
+}
+
+impl Outbox {
+    pub fn new(
+        sink: Arc<dyn RowSink>,
+        ledger: Option<Ledger>,
+        retry_after: Option<Duration>,
+    ) -> Arc<Self> {
+        let (receipts, ledger) = (ledger.as_ref().map(Ledger::receipts), ledger.map(Mutex::new));
+        Arc::new(Self {
+            sink,
+            receipts,
+            ledger,
+            retry_after,
+            queue: Mutex::default(),
+            changed: Condvar::new(),
+        })
+    }
+
+    pub fn ledger(&self) -> Option<MutexGuard<'_, Ledger>> {
+        self.ledger.as_ref().map(lock)
+    }
+
+    /// Waits for room. `None` once the poster has given up.
+    fn room(&self) -> Option<MutexGuard<'_, Queue>> {
+        let full = |queue: &mut Queue| queue.is_full() && !queue.given_up;
+        let mut queue = self
+            .changed
+            .wait_while(lock(&self.queue), full)
+            .unwrap_or_else(PoisonError::into_inner);
+        queue.since.get_or_insert_with(Instant::now);
+        self.changed.notify_all();
+        (!queue.given_up).then_some(queue)
+    }
+
+    pub fn post(&self, blocks: Vec<Block>) {
+        for block in blocks {
+            let Some(mut queue) = self.room() else { return };
+            queue.bytes += block.bytes.len();
+            queue.blocks.push(block);
+        }
+    }
+
+    pub fn commit(&self, commit: Commit) {
+        self.room().into_iter().for_each(|mut queue| queue.commits.push(commit.clone()));
+    }
+
+    pub fn hurry(&self, with_retries: bool) {
+        lock(&self.queue).hurry = Some(with_retries);
+        self.changed.notify_all();
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        lock(&self.queue).given_up
+    }
+
+    pub fn progress(&self) -> Progress {
+        lock(&self.queue).progress.clone()
+    }
+
+    /// The entries that wait for their rows to be stored, oldest first.
+    pub fn held(&self) -> Vec<Entry> {
+        lock(&self.queue).commits.iter().filter_map(|commit| commit.entry.clone()).collect()
+    }
+
+    /// The last of a feed's derived entries whose place is in `range`, held or in the ledger.
+    pub fn last_entry(
+        &self,
+        feed: &str,
+        range: (Bound<(u64, u64)>, Bound<(u64, u64)>),
+    ) -> Option<Entry> {
+        use std::ops::RangeBounds;
+        let order = |entry: &Entry| entry.derived.as_ref().map(|it| it.order);
+        // Held ones first: one that moves to the ledger meanwhile is then seen twice, not missed.
+        let queue = lock(&self.queue);
+        let held = queue.commits.iter().filter_map(|commit| commit.entry.as_ref());
+        let held =
+            held.filter(|it| it.feed == feed && order(it).is_some_and(|it| range.contains(&it)));
+        let held = held.max_by_key(|it| order(it)).cloned();
+        drop(queue);
+        let written =
+            self.ledger().and_then(|ledger| ledger.chain(feed, range).next_back().cloned());
+        written.into_iter().chain(held).max_by_key(order)
+    }
+}
+
+impl Queue {
+    fn is_full(&self) -> bool {
+        self.bytes >= QUEUED_MAX || self.commits.len() >= COMMITS_MAX
+    }
+}
+
+/// The batch in hand, which outlives a panic.
+#[derive(Default)]
+pub(crate) struct Poster {
+    blocks: Vec<Block>,
+    /// How many of the outbox's commits follow only these blocks.
+    commits: usize,
+    retry_at: Option<Instant>,
+}
+
+impl Poster {
+    pub fn run(&mut self, outbox: &Outbox, context: &Context) -> anyhow::Result<()> {
+        let batching = outbox.sink.batching();
+        loop {
+            context.fault_point();
+            let stopping = context.stop.is_requested();
+            let mut queue = lock(&outbox.queue);
+            let last_try = stopping || queue.hurry.is_some();
+            if self.retry_at.is_none() && self.blocks.is_empty() && self.commits == 0 {
+                let rows: u64 = queue.blocks.iter().map(|block| block.rows).sum();
+                let worth_it = rows >= batching.min_rows || queue.is_full() || stopping;
+                if queue
+                    .since
+                    .take_if(|since| worth_it || since.elapsed() >= batching.max_delay)
+                    .is_some()
+                {
+                    (self.blocks, queue.bytes) = (std::mem::take(&mut queue.blocks), 0);
+                    self.commits = queue.commits.len();
+                    outbox.changed.notify_all();
+                } else if stopping {
+                    return Ok(());
+                } else {
+                    drop(outbox.changed.wait_timeout(queue, TICK));
+                    continue;
+                }
+            } else if self.retry_at.is_some_and(|at| Instant::now() < at) && !last_try {
+                drop(outbox.changed.wait_timeout(queue, TICK));
+                continue;
+            }
+            drop(queue);
+
+            let failure = self
+                .post(outbox)
+                .map_err(|it| (it, false))
+                .and_then(|()| self.commit(outbox).map_err(|it| (it, true)));
+            self.retry_at = None;
+            let Err((error, of_ledger)) = failure else { continue };
+            tracing::error!("{error:#}");
+            let mut queue = lock(&outbox.queue);
+            let progress = &mut queue.progress;
+            *(if of_ledger { &mut progress.failed_appends } else { &mut progress.failed_posts }) +=
+                1;
+            progress.last_failure = Some((wall_ns(), format!("{error:#}")));
+            self.retry_at = outbox
+                .retry_after
+                .filter(|_| queue.hurry.is_none() && !stopping)
+                .map(|it| Instant::now() + it);
+            if self.retry_at.is_none() {
+                (queue.given_up, queue.blocks, queue.commits) = (true, Vec::new(), Vec::new());
+                outbox.changed.notify_all();
+                return Ok(());
+            }
+        }
+    }
+
+    fn post(&mut self, outbox: &Outbox) -> anyhow::Result<()> {
+        let pause = |wait| {
+            let waited = outbox
+                .changed
+                .wait_timeout_while(lock(&outbox.queue), wait, |queue| queue.hurry != Some(false));
+            waited.is_ok_and(|(_, wait)| wait.timed_out())
+        };
+        let mut left = self.blocks.clone();
+        let outcome = outbox.sink.post(&mut left, &pause);
+        self.blocks = left;
+        outcome
+    }
+
+    fn commit(&mut self, outbox: &Outbox) -> anyhow::Result<()> {
+        let commits = lock(&outbox.queue).commits[..self.commits].to_vec();
+        for (path, to) in commits.iter().flat_map(|commit| &commit.before) {
+            match to {
+                Some(to) => durable::if_present(fs_err::rename(path, to)).map(drop)?,
+                None => durable::remove(path).map(drop)?,
+            }
+        }
+        let stamped = |entry: Entry| Entry { loaded_at_ns: wall_ns(), ..entry };
+        let entries: Vec<_> =
+            commits.iter().filter_map(|commit| commit.entry.clone().map(stamped)).collect();
+        outbox
+            .ledger()
+            .filter(|_| !entries.is_empty())
+            .map(|mut it| it.append(&entries))
+            .transpose()?;
+        commits
+            .iter()
+            .flat_map(|commit| &commit.after)
+            .try_for_each(|path| durable::remove(path).map(drop))?;
+
+        let mut queue = lock(&outbox.queue);
+        queue.commits.drain(..std::mem::take(&mut self.commits));
+        queue.progress.entries += entries.len() as u64;
+        for commit in &commits {
+            queue.progress.totals.add(&commit.totals);
+            queue.progress.bytes_read += commit.bytes_read;
+        }
+        outbox.changed.notify_all();
+        Ok(())
+    }
+}

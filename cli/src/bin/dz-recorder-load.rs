@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    dz_cli::loader_main()
+}

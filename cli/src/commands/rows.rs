@@ -1,0 +1,77 @@
+//! `dz-recorder rows`.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use dz_actors::derive::{Totals, Unit, UnitNames};
+use dz_analysis::Deriver;
+use dz_sinks::{FileFormat, Files, RowSink};
+use dz_storage::Recording;
+use rayon::prelude::*;
+use strum::VariantNames;
+
+use super::inputs::{Inputs, Problems};
+use crate::text::{number, table};
+
+/// Write the tables as Parquet or JSON Lines files, with no config
+#[derive(clap::Args)]
+#[command(after_help = "Each table is a directory, DIR/<table>/, with a file for each input. \
+Running it again replaces them.
+
+Examples:
+  dz-recorder rows /srv/completed --out tables
+  dz-recorder rows capture.pcap --out tables --format jsonl")]
+pub struct Args {
+    #[command(flatten)]
+    inputs: Inputs,
+    /// Where the tables go
+    #[arg(short, long, value_name = "DIR")]
+    out: PathBuf,
+    #[arg(long, default_value_t, value_parser = PossibleValuesParser::new(FileFormat::VARIANTS).try_map(|it| it.parse::<FileFormat>()))]
+    format: FileFormat,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let (problems, files) =
+            (Problems::default(), Files { dir: self.out.clone(), format: self.format });
+        files.check()?;
+        let (recordings, mut totals) = (self.inputs.find(&problems), Totals::default());
+        let written: Vec<_> = recordings
+            .par_iter()
+            .map(|it| self.write(it, &files, &problems))
+            .collect::<anyhow::Result<_>>()?;
+        written.iter().for_each(|it| totals.add(it));
+        let mut out = super::stdout();
+        let row =
+            |(name, rows): (&str, u64)| [self.out.join(name).display().to_string(), number(rows)];
+        match totals.rows {
+            none if none.is_empty() => writeln!(out, "No feed datagrams, so no rows.")?,
+            rows => writeln!(out, "{}", table(["table", ">rows"], rows.into_iter().map(row)))?,
+        }
+        out.flush()?;
+        Ok(problems.exit_code())
+    }
+
+    fn write(
+        &self,
+        recording: &Recording,
+        files: &Files,
+        problems: &Problems,
+    ) -> anyhow::Result<Totals> {
+        let names = UnitNames::of(&recording.identity, recording.feed.as_deref());
+        let (mut deriver, mut totals) = (Deriver::default(), Totals::default());
+        self.inputs.read(recording, problems, |input, opened| {
+            let mut unit = Unit::new(files, &names.object(input), &drop);
+            let read = unit.derive(&mut deriver, opened);
+            totals.add(&unit.finish()?);
+            Ok(read?)
+        })?;
+        let mut unit = Unit::new(files, &names.tail(), &drop);
+        deriver.tail(|rows| unit.write(rows));
+        totals.add(&unit.finish()?);
+        Ok(totals)
+    }
+}
