@@ -3,6 +3,7 @@
 Usage: clickhouse_front.py DATA_DIR [PORT]. Prints its port, and ends when stdin closes.
 """
 
+import contextlib
 import os
 import re
 import struct
@@ -72,6 +73,11 @@ class Front(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(answer)))
         self.end_headers()
         self.wfile.write(answer)
+
+    def handle(self) -> None:
+        # Tests kill their clients.
+        with contextlib.suppress(ConnectionError, ValueError):
+            super().handle()
 
     def log_message(self, *_: object) -> None:
         pass

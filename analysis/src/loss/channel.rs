@@ -93,6 +93,12 @@ impl Channel {
         }
     }
 
+    pub fn doubt_anchors(&mut self) {
+        for which in self.all() {
+            self.series_mut(which).eras.iter_mut().for_each(|era| era.certain = false);
+        }
+    }
+
     pub fn is_shared(&self) -> bool {
         self.score >= SHARED_FROM
     }

@@ -64,7 +64,8 @@ impl LossFold {
         if self.evidence.is_crowded() {
             let series = self.channels.iter().flat_map(|it| it.all().map(|which| it.series(which)));
             let pins = series.flat_map(|series| series.pins()).collect();
-            self.evidence.compact(pins, self.position.saturating_sub(self.reach.0.max(SURPLUS_REACH)));
+            self.evidence
+                .compact(pins, self.position.saturating_sub(self.reach.0.max(SURPLUS_REACH)));
         }
         if self.instances == INSTANCES_MAX {
             self.evict_idle();

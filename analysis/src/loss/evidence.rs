@@ -13,6 +13,8 @@ const INTERFACE_KEPT_NS: u64 = 600 * SECOND;
 /// A drop that no gap accounts for was of something. Within this many positions of a gap it may
 /// have been one of its numbers, even on a feed that has never been seen out of order.
 pub(super) const SURPLUS_REACH: u64 = 8;
+/// Likewise for what went unwatched: one swapped pair is enough to put a number there.
+const BLIND_REACH: u64 = 2;
 const OPEN_SPANS_MAX: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -182,7 +184,7 @@ fn own_ruling(
     };
     let could_hide = || {
         within(reach.max(SURPLUS_REACH)).any(|(index, _)| surplus[index] > 0)
-            || (reach > 0 && within(reach).any(|(_, span)| span.kind != Kind::Drops))
+            || within(reach.max(BLIND_REACH)).any(|(_, span)| span.kind != Kind::Drops)
     };
     let reason = if touched[Kind::Blind as usize] {
         Reason::Blind
@@ -192,9 +194,7 @@ fn own_ruling(
         Reason::PartialOwnLoss
     } else if touched[Kind::Incomplete as usize] {
         Reason::IncompleteCapture
-    } else if touched[Kind::Doubt as usize]
-        || could_hide()
-    {
+    } else if touched[Kind::Doubt as usize] || could_hide() {
         Reason::NearOwnLoss
     } else {
         Reason::SingleSite

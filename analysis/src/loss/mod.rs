@@ -177,6 +177,10 @@ impl LossFold {
     }
 
     fn look_away(&mut self) {
+        // Several notes can stand at one slot, and there may be very many channels.
+        if self.unwatched_slot != self.slot() {
+            self.channels.iter_mut().for_each(Channel::doubt_anchors);
+        }
         (self.unwatched_slot, self.watched_since_ns, self.next_check_ns) = (self.slot(), None, 0);
     }
 

@@ -146,7 +146,6 @@ impl Series {
         let era = &mut self.eras[index];
         let reset_count = era.reset_count;
         let watched = at.unwatched_slot <= era.high.position;
-        era.certain &= watched;
         if std::mem::replace(&mut era.listed_in, at.object) != at.object {
             events.push(Event::Era { reset_count, mark, certain: watched, continuation: true });
         }

@@ -10,7 +10,10 @@ const INSTANCE: &str = "source_addr, channel_id, dst_port";
 fn the_checked_in_sql_is_what_the_row_types_give() {
     let printed = Rig::offline().run("schema print").ok().out;
     let tables = printed.split("\n\n--").next().unwrap();
-    assert!(tables == include_str!("../../../schemas/sql/tables.sql").trim_end(), "write this to schemas/sql/tables.sql:\n{tables}");
+    assert!(
+        tables == include_str!("../../../schemas/sql/tables.sql").trim_end(),
+        "write this to schemas/sql/tables.sql:\n{tables}"
+    );
 }
 
 #[test]
@@ -21,9 +24,21 @@ fn an_upgrade_keeps_every_row_the_operators_ttl_and_their_columns() {
     let added = "'copy_index', 'loaded_ts', 'retracted', 'reason', 'clean', 'before_send_ts', 'after_send_ts', 'shared_counter', \
         'duplicate_count', 'reordered_count', 'late_count', 'untracked_count', 'send_recv_ms'";
     for (table, version, time, key, rest) in [
-        ("datagram", "", "recv_ts", "sequence_number, site, recv_ts", "TTL toDateTime(recv_ts) + INTERVAL 9 DAY"),
+        (
+            "datagram",
+            "",
+            "recv_ts",
+            "sequence_number, site, recv_ts",
+            "TTL toDateTime(recv_ts) + INTERVAL 9 DAY",
+        ),
         ("era", "anchor_certain", "anchor_ts", "site, recorder, anchor_ts", ""),
-        ("segment_coverage", "", "start_ts", "segment_seq, site, recorder, start_ts", "SETTINGS index_granularity = 4096"),
+        (
+            "segment_coverage",
+            "",
+            "start_ts",
+            "segment_seq, site, recorder, start_ts",
+            "SETTINGS index_granularity = 4096",
+        ),
         ("sequence_gap", "", "before_ts", "era_anchor_ts, missing_from, site", ""),
     ] {
         let group = if matches!(table, "era" | "segment_coverage") { "group_addr" } else { "" };
@@ -39,7 +54,11 @@ fn an_upgrade_keeps_every_row_the_operators_ttl_and_their_columns() {
     store.execute("CREATE VIEW db.era_opening AS SELECT * FROM db.era");
     archive(&rig, "ams", recently(), 0..0);
     configure(&rig, "ams", "", &store.table(&store.endpoint));
-    load(&rig, "--check").refused(&["column datagram.copy_index is missing", "table sequence_run is missing", "schema apply"]);
+    load(&rig, "--check").refused(&[
+        "column datagram.copy_index is missing",
+        "table sequence_run is missing",
+        "schema apply",
+    ]);
 
     let plan = rig.run("schema apply --config loader.toml --dry-run").ok().out;
     load(&rig, "--check").refused(&["earlier sort key"]);
@@ -50,23 +69,41 @@ fn an_upgrade_keeps_every_row_the_operators_ttl_and_their_columns() {
     load(&rig, "--check").ok();
     load(&rig, "--once").ok();
     load(&rig, "--once --reload").ok();
-    for (table, loaded) in [("datagram", 6001), ("era", 6), ("segment_coverage", 6), ("sequence_gap", 1)] {
+    for (table, loaded) in
+        [("datagram", 6001), ("era", 6), ("segment_coverage", 6), ("sequence_gap", 1)]
+    {
         let counts = store.query(&format!("SELECT countIf(site = 'old' AND remark = 'mine'), countIf(site = 'ams') FROM db.{table} FINAL"));
         assert_eq!(counts, format!("50\t{loaded}"), "{table}");
     }
-    let engines = store.query(&format!("SELECT name, engine_full FROM system.tables WHERE database = '{}'", store.database));
-    assert!(engines.contains("toIntervalDay(9)") && engines.contains("index_granularity = 4096") && !engines.contains("upgrading"));
+    let engines = store.query(&format!(
+        "SELECT name, engine_full FROM system.tables WHERE database = '{}'",
+        store.database
+    ));
+    assert!(
+        engines.contains("toIntervalDay(9)")
+            && engines.contains("index_granularity = 4096")
+            && !engines.contains("upgrading")
+    );
 }
 
 #[test]
 fn the_sql_for_clusters_and_accounts_parses() {
     let rig = Rig::offline();
     let Some(store) = Store::empty() else { return };
-    for line in ["print --cluster main --database a`b'c", "print --accounts", "print --accounts --cluster main"] {
+    for line in [
+        "print --cluster main --database a`b'c",
+        "print --accounts",
+        "print --accounts --cluster main",
+    ] {
         let printed = rig.run(&format!("schema {line}")).ok().out;
         for sql in printed.split_terminator(";\n") {
             store.query(&format!("SELECT formatQuery({})", dz_schemas::ddl::literal(sql)));
         }
-        assert!(printed.lines().filter(|it| it.ends_with("TO dz_loader;")).all(|it| it.contains(" INSERT ON ")));
+        assert!(
+            printed
+                .lines()
+                .filter(|it| it.ends_with("TO dz_loader;"))
+                .all(|it| it.contains(" INSERT ON "))
+        );
     }
 }

@@ -33,7 +33,11 @@ impl Store {
         }
         let dir = tempfile::tempdir().unwrap();
         let (front, port) = start_front(dir.path(), "0")?;
-        Some(Self { endpoint: format!("http://127.0.0.1:{port}"), database, front: Some((front, dir)) })
+        Some(Self {
+            endpoint: format!("http://127.0.0.1:{port}"),
+            database,
+            front: Some((front, dir)),
+        })
     }
 
     pub fn with_schema(rig: &Rig) -> Option<Self> {
@@ -43,7 +47,9 @@ impl Store {
     }
 
     pub fn apply(&self, rig: &Rig) -> String {
-        rig.run(&format!("schema apply --endpoint {} --database {}", self.endpoint, self.database)).ok().out
+        rig.run(&format!("schema apply --endpoint {} --database {}", self.endpoint, self.database))
+            .ok()
+            .out
     }
 
     /// Kills the embedded engine, and starts it again on the same data.
@@ -55,14 +61,26 @@ impl Store {
     }
 
     pub fn server(&self) -> Server {
-        let (endpoint, database, user) = (self.endpoint.clone(), self.database.clone(), "default".into());
-        Server::new(Account { endpoint, database, user, password: None, timeout: Duration::from_secs(120) }).unwrap()
+        let (endpoint, database, user) =
+            (self.endpoint.clone(), self.database.clone(), "default".into());
+        Server::new(Account {
+            endpoint,
+            database,
+            user,
+            password: None,
+            timeout: Duration::from_secs(120),
+        })
+        .unwrap()
     }
 
     /// `db.` stands for the database.
     #[track_caller]
     pub fn query(&self, sql: &str) -> String {
-        self.server().query(&sql.replace("db.", &format!("{}.", self.database))).unwrap().trim_end().into()
+        self.server()
+            .query(&sql.replace("db.", &format!("{}.", self.database)))
+            .unwrap()
+            .trim_end()
+            .into()
     }
 
     #[track_caller]
@@ -74,7 +92,11 @@ impl Store {
     pub fn contents(&self) -> String {
         let digest = |table: &&dz_schemas::Table| {
             let row = "cityHash64(toString(tuple(* EXCEPT loaded_ts)))";
-            format!("{} {}\n", table.name, self.query(&format!("SELECT count(), sum({row}) FROM db.{} FINAL", table.name)))
+            format!(
+                "{} {}\n",
+                table.name,
+                self.query(&format!("SELECT count(), sum({row}) FROM db.{} FINAL", table.name))
+            )
         };
         dz_schemas::TABLES.iter().map(digest).collect::<String>() + &self.gaps()
     }
@@ -91,8 +113,19 @@ impl Store {
 fn start_front(dir: &std::path::Path, port: &str) -> Option<(Child, String)> {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/clickhouse_front.py");
     let mut command = Command::new(python()?);
-    let mut front = command.arg(script).arg(dir).arg(port).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let port = BufReader::new(front.stdout.take().unwrap()).lines().next().expect("the engine starts").unwrap();
+    let mut front = command
+        .arg(script)
+        .arg(dir)
+        .arg(port)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let port = BufReader::new(front.stdout.take().unwrap())
+        .lines()
+        .next()
+        .expect("the engine starts")
+        .unwrap();
     Some((front, port))
 }
 
@@ -100,7 +133,9 @@ impl Drop for Store {
     fn drop(&mut self) {
         match &mut self.front {
             Some((front, _)) => drop(front.kill().and_then(|()| front.wait())),
-            None => drop(self.server().execute(&format!("DROP DATABASE IF EXISTS {}", self.database))),
+            None => {
+                drop(self.server().execute(&format!("DROP DATABASE IF EXISTS {}", self.database)))
+            }
         }
     }
 }
@@ -126,7 +161,8 @@ pub struct Script {
 
 /// Returns its endpoint.
 pub fn proxy(store: &Store) -> (String, Arc<Mutex<Script>>) {
-    let (listener, script) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Script>>::default());
+    let (listener, script) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Script>>::default());
     let (endpoint, shared) = (format!("http://{}", listener.local_addr().unwrap()), script.clone());
     let upstream = store.endpoint.trim_start_matches("http://").trim_end_matches('/').to_owned();
     std::thread::spawn(move || {
@@ -139,7 +175,8 @@ pub fn proxy(store: &Store) -> (String, Arc<Mutex<Script>>) {
 }
 
 fn relay(mut client: TcpStream, upstream: &str, script: &Mutex<Script>) -> Option<()> {
-    let (mut reader, mut head, mut body) = (BufReader::new(client.try_clone().ok()?), String::new(), Vec::new());
+    let (mut reader, mut head, mut body) =
+        (BufReader::new(client.try_clone().ok()?), String::new(), Vec::new());
     while !head.ends_with("\r\n\r\n") {
         reader.read_line(&mut head).ok().filter(|read| *read > 0)?;
     }
@@ -157,11 +194,17 @@ fn relay(mut client: TcpStream, upstream: &str, script: &Mutex<Script>) -> Optio
     });
     match trouble.clone().flatten() {
         Some(Trouble::Hang) => return reader.read(&mut [0]).ok().map(drop),
-        Some(Trouble::Answer(text)) => return client.write_all(format!("HTTP/1.0 {text}").as_bytes()).ok(),
+        Some(Trouble::Answer(text)) => {
+            return client.write_all(format!("HTTP/1.0 {text}").as_bytes()).ok();
+        }
         _ => {}
     }
     let (mut server, mut answer) = (TcpStream::connect(upstream).ok()?, Vec::new());
-    server.write_all(&[head.replacen("\r\n", "\r\nconnection: close\r\n", 1).as_bytes(), &body].concat()).ok()?;
+    server
+        .write_all(
+            &[head.replacen("\r\n", "\r\nconnection: close\r\n", 1).as_bytes(), &body].concat(),
+        )
+        .ok()?;
     server.read_to_end(&mut answer).ok()?;
     answer[7] = b'0';
     trouble.flatten().is_none().then(|| client.write_all(&answer).ok())?

@@ -36,6 +36,12 @@ struct View {
     lacks: BTreeMap<Number, Lack>,
 }
 
+/// Near enough for a swapped pair to have put a number there.
+fn is_soon_unwatched<'a>(arrivals: impl Iterator<Item = &'a world::Arrival>) -> bool {
+    let telling = arrivals.filter(|it| matches!(it.fate, Fate::Kept | Fate::Unwatched));
+    telling.take(2).any(|it| it.fate == Fate::Unwatched)
+}
+
 fn view(world: &World, site: &Site) -> View {
     let number = |sent: usize| (world.sent[sent].era, world.sent[sent].seq);
     let (mut held, mut fates) = (BTreeMap::new(), HashMap::new());
@@ -45,25 +51,43 @@ fn view(world: &World, site: &Site) -> View {
             fate => _ = fates.insert(number(arrival.sent), (fate, position)),
         }
     }
-    let pairs = held.iter().zip(held.iter().skip(1)).filter(|(a, b)| a.0.0 == b.0.0 && b.0.1 > a.0.1 + 1);
-    let gaps: Vec<_> = pairs.map(|(a, b)| (a.0.0, a.0.1 + 1..b.0.1, *a.1.min(b.1)..*a.1.max(b.1))).collect();
+    let pairs =
+        held.iter().zip(held.iter().skip(1)).filter(|(a, b)| a.0.0 == b.0.0 && b.0.1 > a.0.1 + 1);
+    let gaps: Vec<_> =
+        pairs.map(|(a, b)| (a.0.0, a.0.1 + 1..b.0.1, *a.1.min(b.1)..*a.1.max(b.1))).collect();
     let mut lacks = BTreeMap::new();
     for (era, seqs, span) in &gaps {
         let has = |fate| site.arrivals[span.clone()].iter().any(|it| it.fate == fate);
+        // A device's counters are placed by time, not by position.
+        let times = site.arrivals[span.start].recv_ns..=site.arrivals[span.end].recv_ns;
+        let overrun =
+            site.arrivals.iter().any(|it| it.fate == Fate::Overrun && times.contains(&it.recv_ns));
         let around = span.start.saturating_sub(40)..site.arrivals.len().min(span.end + 40);
-        let nearby = gaps.iter().filter(|other| other.2.start < around.end && around.start < other.2.end);
-        let mut missing = nearby.flat_map(|(era, seqs, _)| seqs.clone().map(|seq| fates.get(&(*era, seq)).map(|it| it.0)));
+        let nearby =
+            gaps.iter().filter(|other| other.2.start < around.end && around.start < other.2.end);
+        let mut missing = nearby.flat_map(|(era, seqs, _)| {
+            seqs.clone().map(|seq| fates.get(&(*era, seq)).map(|it| it.0))
+        });
         let first = missing.next().flatten();
         let sole_fate = first.filter(|_| missing.all(|fate| fate == first));
         let unexplained = |it: &world::Arrival| {
             let (era, seq) = number(it.sent);
             !world.orderly || !gaps.iter().any(|gap| gap.0 == era && gap.1.contains(&seq))
         };
-        let near_trouble = site.arrivals[around].iter().any(|it| it.fate != Fate::Kept && unexplained(it));
+        let (before, after) =
+            (site.arrivals[..span.start].iter().rev(), site.arrivals[span.end + 1..].iter());
+        let near_trouble = is_soon_unwatched(before)
+            || is_soon_unwatched(after)
+            || site.arrivals[around].iter().any(|it| it.fate != Fate::Kept && unexplained(it));
         for seq in seqs.clone() {
-            let reached = fates.get(&(*era, seq)).is_some_and(|(fate, at)| *fate != Fate::Overrun && span.contains(at));
-            let (blind, dropped, overrun) = (has(Fate::Unwatched), has(Fate::Dropped), has(Fate::Overrun));
-            lacks.insert((*era, seq), Lack { blind, dropped, overrun, near_trouble, sole_fate, reached });
+            let reached = fates
+                .get(&(*era, seq))
+                .is_some_and(|(fate, at)| *fate != Fate::Overrun && span.contains(at));
+            let (blind, dropped) = (has(Fate::Unwatched), has(Fate::Dropped));
+            lacks.insert(
+                (*era, seq),
+                Lack { blind, dropped, overrun, near_trouble, sole_fate, reached },
+            );
         }
     }
     View { held, lacks }
@@ -89,14 +113,19 @@ fn allowed(world: &World, views: &[View], ours: usize, number: Number) -> Vec<Ve
     verdicts.extend(lack.overrun.then_some(Upstream));
     let others = || (0..views.len()).filter(|it| world.sites[*it].name != world.sites[ours].name);
     let site_is = |site: usize, holds: &dyn Fn(Lack) -> bool| {
-        let at_site = others().filter(|it| world.sites[*it].name == world.sites[site].name && !world.sites[*it].foreign);
-        at_site.filter_map(|it| views[it].lacks.get(&number)).any(|it| !it.blind && !it.dropped && holds(*it))
+        let at_site = others().filter(|it| {
+            world.sites[*it].name == world.sites[site].name && !world.sites[*it].foreign
+        });
+        at_site
+            .filter_map(|it| views[it].lacks.get(&number))
+            .any(|it| !it.blind && !it.dropped && holds(*it))
     };
     if views.iter().any(|it| it.held.contains_key(&number)) {
         verdicts.push(Path);
     } else {
         verdicts.extend(others().all(|site| site_is(site, &|_| true)).then_some(Publisher));
-        let beyond_doubt = others().all(|site| site_is(site, &|it| !it.near_trouble && !it.overrun));
+        let beyond_doubt =
+            others().all(|site| site_is(site, &|it| !it.near_trouble && !it.overrun));
         verdicts.extend((!beyond_doubt).then_some(Unverifiable));
     }
     verdicts
@@ -108,29 +137,53 @@ fn record(world: &World, cuts: &mut fastrand::Rng) -> Vec<Vantage> {
 
 #[test]
 fn no_verdict_is_wrong_and_none_is_withheld_where_the_evidence_is_complete() {
-    let (first, mut tally, mut exact) = (rng().u64(..u64::MAX / 2), BTreeMap::<Verdict, u64>::new(), 0);
+    let (first, mut tally, mut exact) =
+        (rng().u64(..u64::MAX / 2), BTreeMap::<Verdict, u64>::new(), 0);
     for seed in (first..).take(std::env::var("SCENARIOS").map_or(300, |it| it.parse().unwrap())) {
-        let (world, mut cuts) = (World::new(seed, Ipv4Addr::LOCALHOST), fastrand::Rng::with_seed(seed));
+        let (world, mut cuts) =
+            (World::new(seed, Ipv4Addr::LOCALHOST), fastrand::Rng::with_seed(seed));
         let (vantages, recut) = (record(&world, &mut cuts), record(&world, &mut cuts));
-        assert!(vantages.iter().zip(&recut).all(|(a, b)| a.findings.gaps == b.findings.gaps), "scenario {seed}: cuts matter");
+        for (a, b) in vantages.iter().zip(&recut).map(|(a, b)| (&a.findings.gaps, &b.findings.gaps))
+        {
+            assert_eq!(
+                (a.len(), a.iter().zip(b).find(|(a, b)| a != b)),
+                (b.len(), None),
+                "scenario {seed}"
+            );
+        }
 
         let views: Vec<_> = world.sites.iter().map(|site| view(&world, site)).collect();
         let mut found = vec![BTreeMap::new(); views.len()];
         for piece in compare(&vantages) {
-            let era = world.sent[world.sent.partition_point(|it| it.send_ns < piece.gap.before_send_ts.0)].era;
+            let era = world.sent
+                [world.sent.partition_point(|it| it.send_ns < piece.gap.before_send_ts.0)]
+            .era;
             for seq in piece.missing_from..=piece.missing_to {
-                assert!(found[piece.vantage].insert((era, seq), piece.reason).is_none(), "scenario {seed}: {piece:?} twice");
+                assert!(
+                    found[piece.vantage].insert((era, seq), piece.reason).is_none(),
+                    "scenario {seed}: {piece:?} twice"
+                );
             }
         }
         for (ours, (found, View { lacks, .. })) in found.iter().zip(&views).enumerate() {
-            let odd: Vec<_> = found.keys().filter(|it| !lacks.contains_key(it)).chain(lacks.keys().filter(|it| !found.contains_key(it))).collect();
-            assert!(odd.is_empty(), "scenario {seed}, vantage {ours}: {odd:?} of {} found, {} missing", found.len(), lacks.len());
+            let odd: Vec<_> = found
+                .keys()
+                .filter(|it| !lacks.contains_key(it))
+                .chain(lacks.keys().filter(|it| !found.contains_key(it)))
+                .collect();
+            assert!(
+                odd.is_empty(),
+                "scenario {seed}, vantage {ours}: {odd:?} of {} found, {} missing",
+                found.len(),
+                lacks.len()
+            );
             for ((number, reason), lack) in found.iter().zip(lacks.values()) {
                 let (verdict, allowed) = (reason.verdict(), allowed(&world, &views, ours, *number));
                 let blames_another = matches!(verdict, Verdict::Path | Verdict::Publisher);
                 assert!(
                     allowed.contains(&verdict) && !(blames_another && lack.reached),
-                    "scenario {seed}, vantage {ours}, {number:?}: {reason:?}, not {allowed:?}; {lack:?}, orderly: {}", world.orderly
+                    "scenario {seed}, vantage {ours}, {number:?}: {reason:?}, not {allowed:?}; {lack:?}, orderly: {}",
+                    world.orderly
                 );
                 *tally.entry(verdict).or_default() += 1;
                 exact += u64::from(allowed.len() == 1);
@@ -148,8 +201,16 @@ fn the_view_in_clickhouse_rules_as_the_report_does() {
     use dz_sinks::RowSink;
     use dz_sinks::clickhouse::{ClickHouse, Limits};
 
-    let Some(store) = crate::rig::store::Store::with_schema(&crate::rig::Rig::offline()) else { return };
-    let limits = Limits { batching: Default::default(), max_rows: 1 << 20, max_bytes: 1 << 30, attempts: 1, concurrency: 1 };
+    let Some(store) = crate::rig::store::Store::with_schema(&crate::rig::Rig::offline()) else {
+        return;
+    };
+    let limits = Limits {
+        batching: Default::default(),
+        max_rows: 1 << 20,
+        max_bytes: 1 << 30,
+        attempts: 1,
+        concurrency: 1,
+    };
     let (sink, mut rng) = (ClickHouse::new(store.server(), limits), rng());
     let (mut blocks, mut expected) = (Vec::new(), Vec::new());
     for nth in 0..std::env::var("SCENARIOS").map_or(100, |it| it.parse().unwrap()) {
@@ -161,16 +222,40 @@ fn the_view_in_clickhouse_rules_as_the_report_does() {
             late.runs.truncate(late.runs.len() / 2);
         }
         for Vantage { site, recorder, findings } in &vantages {
-            let origin = Origin { site: site.clone(), recorder: recorder.clone(), ..Default::default() };
-            let tables = [Rows::of(&findings.runs, &origin), Rows::of(&findings.gaps, &origin), Rows::of(&findings.coverage, &origin)];
-            blocks.extend(tables.iter().filter(|it| it.len > 0).filter_map(|rows| sink.unit("").write(rows).unwrap()));
+            let origin =
+                Origin { site: site.clone(), recorder: recorder.clone(), ..Default::default() };
+            let tables = [
+                Rows::of(&findings.runs, &origin),
+                Rows::of(&findings.gaps, &origin),
+                Rows::of(&findings.coverage, &origin),
+            ];
+            blocks.extend(
+                tables
+                    .iter()
+                    .filter(|it| it.len > 0)
+                    .filter_map(|rows| sink.unit("").write(rows).unwrap()),
+            );
         }
         expected.extend(compare(&vantages).iter().map(|it| {
             let (gap, reason) = (it.gap, <&str>::from(it.reason));
-            let mut holders: Vec<_> = it.seen_at.iter().map(|it| &*vantages[*it].recorder).collect();
+            let mut holders: Vec<_> =
+                it.seen_at.iter().map(|it| &*vantages[*it].recorder).collect();
             holders.sort_unstable();
-            let place = format!("{} {} {} {}-{}", gap.source_addr, vantages[it.vantage].recorder, gap.before_ts.0, it.missing_from, it.missing_to);
-            format!("{place} {} {reason} {} {} {}.", it.reason.verdict(), holders.concat(), it.absent.len(), it.withholding.concat())
+            let place = format!(
+                "{} {} {} {}-{}",
+                gap.source_addr,
+                vantages[it.vantage].recorder,
+                gap.before_ts.0,
+                it.missing_from,
+                it.missing_to
+            );
+            format!(
+                "{place} {} {reason} {} {} {}.",
+                it.reason.verdict(),
+                holders.concat(),
+                it.absent.len(),
+                it.withholding.concat()
+            )
         }));
     }
     sink.post(&mut blocks, &|_| false).unwrap();
@@ -183,5 +268,10 @@ fn the_view_in_clickhouse_rules_as_the_report_does() {
     found.sort_unstable();
     expected.sort_unstable();
     assert_eq!(found.iter().zip(&expected).find(|(a, b)| *a != b), None);
-    assert!(found.len() == expected.len() && ["path", "publisher", "site_withholds"].iter().all(|word| found.iter().any(|it| it.contains(word))));
+    assert!(
+        found.len() == expected.len()
+            && ["path", "publisher", "site_withholds"]
+                .iter()
+                .all(|word| found.iter().any(|it| it.contains(word)))
+    );
 }

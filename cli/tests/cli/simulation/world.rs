@@ -56,7 +56,8 @@ pub struct World {
 fn bursts(mut rng: Rng, every: u32) -> impl FnMut() -> bool {
     let mut left = 0_u32;
     move || {
-        left = if left == 0 && rng.u32(..every) == 0 { rng.u32(1..6) } else { left.saturating_sub(1) };
+        left =
+            if left == 0 && rng.u32(..every) == 0 { rng.u32(1..6) } else { left.saturating_sub(1) };
         left > 0
     }
 }
@@ -65,10 +66,17 @@ impl World {
     pub fn new(seed: u64, source_addr: Ipv4Addr) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let (step_ns, orderly) = (rng.choice([20_000, 3_000_000, 60_000_000]).unwrap(), rng.bool());
-        let first = |era| Sent { channel: era as u8, era, reset_count: rng.u8(253..), seq: rng.u64(..3) * 1_000_000, send_ns: 0 };
+        let first = |era| Sent {
+            channel: era as u8,
+            era,
+            reset_count: rng.u8(253..),
+            seq: rng.u64(..3) * 1_000_000,
+            send_ns: 0,
+        };
         let mut next: Vec<_> = (0..1 + seed as usize % 2).map(first).collect();
         let (mut sent, mut ages, mut eras) = (Vec::new(), [0; 2], 2);
-        let (mut skips, mut now_ns, count) = (bursts(rng.fork(), 60), 1_800_000_000 * SECOND, rng.usize(100..700));
+        let (mut skips, mut now_ns, count) =
+            (bursts(rng.fork(), 60), 1_800_000_000 * SECOND, rng.usize(100..700));
         while sent.len() < count {
             let channel = rng.usize(..next.len());
             let it = &mut next[channel];
@@ -76,7 +84,8 @@ impl World {
             // A restart with no new count shows only in the numbers, so both eras need some.
             if ages[channel] > 150 && rng.u8(..60) == 0 {
                 let same_count = rng.bool() && count - sent.len() > 150;
-                (it.era, it.seq, it.reset_count) = (eras, 0, it.reset_count.wrapping_add(u8::from(!same_count)));
+                (it.era, it.seq, it.reset_count) =
+                    (eras, 0, it.reset_count.wrapping_add(u8::from(!same_count)));
                 (eras, ages[channel]) = (eras + 1, 0);
             }
             if !skips() {
@@ -90,14 +99,22 @@ impl World {
             let (mut lost, mut arrivals) = (bursts(rng.fork(), 70), Vec::new());
             for (index, it) in sent.iter().enumerate().filter(|_| !lost()) {
                 for _ in 0..1 + usize::from(!orderly && rng.u8(..40) == 0) {
-                    let late_ns = if !orderly && rng.u8(..25) == 0 { rng.u64(..3 * step_ns) } else { 0 };
-                    arrivals.push(Arrival { sent: index, recv_ns: it.send_ns + offset_ns + late_ns, fate: Fate::Kept });
+                    let late_ns =
+                        if !orderly && rng.u8(..25) == 0 { rng.u64(..3 * step_ns) } else { 0 };
+                    arrivals.push(Arrival {
+                        sent: index,
+                        recv_ns: it.send_ns + offset_ns + late_ns,
+                        fate: Fate::Kept,
+                    });
                 }
             }
             arrivals.sort_by_key(|it| it.recv_ns);
-            let mut troubles = [(Fate::Dropped, 90), (Fate::Unwatched, 300), (Fate::Overrun, 900)].map(|(fate, every)| (fate, bursts(rng.fork(), every)));
+            let mut troubles = [(Fate::Dropped, 90), (Fate::Unwatched, 300), (Fate::Overrun, 900)]
+                .map(|(fate, every)| (fate, bursts(rng.fork(), every)));
             for arrival in &mut arrivals {
-                troubles.iter_mut().for_each(|(fate, strikes)| arrival.fate = if strikes() { *fate } else { arrival.fate });
+                troubles.iter_mut().for_each(|(fate, strikes)| {
+                    arrival.fate = if strikes() { *fate } else { arrival.fate }
+                });
             }
             Site { name: format!("s{site}"), recorder: format!("r{nth}"), arrivals, foreign }
         });
@@ -117,8 +134,14 @@ impl World {
                 *fold = durable::unpack(&durable::pack(fold).unwrap()).unwrap();
             }
             segment += 1 + u64::from(evicted);
-            let chain = Chain { id: id(segment), predecessor: Some(id(segment - 1)), recovered: false };
-            fold.open(&Opening { feed: Some("f".into()), chain: Some(chain).filter(|_| !site.foreign), complete: !site.foreign, drop_scope: None });
+            let chain =
+                Chain { id: id(segment), predecessor: Some(id(segment - 1)), recovered: false };
+            fold.open(&Opening {
+                feed: Some("f".into()),
+                chain: Some(chain).filter(|_| !site.foreign),
+                complete: !site.foreign,
+                drop_scope: None,
+            });
         };
         cut(&mut fold, false, false);
         for (nth, Arrival { sent, recv_ns, fate }) in site.arrivals.iter().copied().enumerate() {
@@ -130,9 +153,14 @@ impl World {
                 Fate::Kept => self.deliver(self.sent[sent], recv_ns, &mut fold),
                 _ if site.foreign => {}
                 Fate::Dropped => fold.note(&Note::Loss { ring: 0, loss: loss(Cause::Ring) }),
-                Fate::Overrun => fold.note(&Note::Loss { ring: 0, loss: Loss { overruns: Some(1), ..loss(Cause::Interface) } }),
+                Fate::Overrun => fold.note(&Note::Loss {
+                    ring: 0,
+                    loss: Loss { overruns: Some(1), ..loss(Cause::Interface) },
+                }),
                 Fate::Unwatched if nth % 2 == 0 => cut(&mut fold, true, false),
-                Fate::Unwatched => fold.note(&Note::Loss { ring: 0, loss: Loss::blind(recv_ns, recv_ns) }),
+                Fate::Unwatched => {
+                    fold.note(&Note::Loss { ring: 0, loss: Loss::blind(recv_ns, recv_ns) })
+                }
             }
         }
         fold.close();
@@ -143,7 +171,14 @@ impl World {
 
     fn deliver(&self, sent: Sent, recv_ns: u64, fold: &mut LossFold) {
         let Sent { channel: channel_id, reset_count, seq: sequence, send_ns, .. } = sent;
-        let header = HeaderFields { channel_id, reset_count, sequence, send_ns, declared_len: 24, ..Default::default() };
+        let header = HeaderFields {
+            channel_id,
+            reset_count,
+            sequence,
+            send_ns,
+            declared_len: 24,
+            ..Default::default()
+        };
         fold.datagram(&Datagram {
             recv_ns,
             stamp_kind: StampKind::KernelSoftware,
