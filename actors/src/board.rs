@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use dz_runtime::ActorState;
+use dz_storage::staging::RunId;
 use dz_wire::Identity;
 
 use crate::archive::Archive;
@@ -13,11 +14,59 @@ use crate::{CaptureMode, FeedSettings, lock};
 pub(crate) struct Board {
     pub identity: Identity,
     pub mode: CaptureMode,
-    pub started_ns: u64,
+    /// Also the time that it started.
+    pub run: RunId,
     pub feeds: Vec<FeedBoard>,
-    pub archive: Arc<Archive>,
+    pub store: Store,
     /// Set once all have been started.
     pub actors: OnceLock<Vec<Arc<ActorState>>>,
+}
+
+/// Where the datagrams go.
+pub(crate) enum Store {
+    Archive(Arc<Archive>),
+    #[cfg(feature = "rows")]
+    Inline(Vec<Arc<crate::inline::InlineFeed>>),
+}
+
+impl Store {
+    pub fn archive(&self) -> Option<&Archive> {
+        match self {
+            Self::Archive(archive) => Some(archive),
+            #[cfg(feature = "rows")]
+            Self::Inline(_) => None,
+        }
+    }
+
+    pub fn rotate(&self) {
+        match self {
+            Self::Archive(archive) => archive.rotate(),
+            #[cfg(feature = "rows")]
+            Self::Inline(feeds) => feeds.iter().for_each(|feed| feed.rotate()),
+        }
+    }
+
+    pub fn is_writable(&self, feed: usize) -> bool {
+        match self {
+            Self::Archive(archive) => {
+                let mut writers = archive.feeds[feed].writers.iter();
+                writers
+                    .all(|writer| writer.errno.load(Relaxed) == 0 && !writer.stalled.load(Relaxed))
+                    && archive.free_bytes.load(Relaxed) > 0
+            }
+            #[cfg(feature = "rows")]
+            Self::Inline(feeds) => feeds[feed].is_writable(),
+        }
+    }
+
+    /// When, in Unix nanoseconds, and what.
+    pub fn last_fault(&self, feed: usize) -> Option<(u64, String)> {
+        match self {
+            Self::Archive(archive) => lock(&archive.feeds[feed].report).last_fault.clone(),
+            #[cfg(feature = "rows")]
+            Self::Inline(feeds) => feeds[feed].last_fault(),
+        }
+    }
 }
 
 pub(crate) struct FeedBoard {
@@ -38,12 +87,6 @@ impl Board {
         self.actors.get().map_or(&[], Vec::as_slice)
     }
 
-    pub fn is_writable(&self, feed: usize) -> bool {
-        let mut writers = self.archive.feeds[feed].writers.iter();
-        writers.all(|writer| writer.errno.load(Relaxed) == 0 && !writer.stalled.load(Relaxed))
-            && self.archive.free_bytes.load(Relaxed) > 0
-    }
-
     /// What keeps the process from being healthy.
     pub fn unhealthy(&self) -> Vec<String> {
         let down = self.actors().iter().filter(|actor| !actor.is_running());
@@ -57,7 +100,7 @@ impl Board {
         for (index, FeedBoard { settings, link, .. }) in self.feeds.iter().enumerate() {
             let because = |why| format!("feed {} {why}", settings.spec);
             reasons.extend((!link.joined.load(Relaxed)).then(|| because("is not joined")));
-            reasons.extend((!self.is_writable(index)).then(|| because("cannot be written")));
+            reasons.extend((!self.store.is_writable(index)).then(|| because("cannot be written")));
         }
         reasons
     }

@@ -10,6 +10,8 @@ pub mod derive;
 pub mod health;
 mod http;
 #[cfg(feature = "rows")]
+pub mod inline;
+#[cfg(feature = "rows")]
 pub mod load;
 mod placement;
 pub mod preflight;

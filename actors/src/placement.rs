@@ -30,6 +30,12 @@ impl Placement {
         Ok(Self::choose(&allowed, &settings.capture.cpus, &settings.archive.cpus, &fanned))
     }
 
+    /// With one ring for each feed, as inline mode needs.
+    pub fn with_whole_feeds(settings: &Settings) -> std::io::Result<Self> {
+        let (allowed, fanned) = (dz_runtime::cpus::allowed()?, vec![false; settings.feeds.len()]);
+        Ok(Self::choose(&allowed, &settings.capture.cpus, &settings.archive.cpus, &fanned))
+    }
+
     fn choose(allowed: &[usize], capture: &[usize], archive: &[usize], fanned: &[bool]) -> Self {
         let outside = |taken: &[usize]| {
             let free: Vec<_> = allowed.iter().copied().filter(|cpu| !taken.contains(cpu)).collect();

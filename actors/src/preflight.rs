@@ -41,7 +41,9 @@ pub fn check(settings: &Settings) -> Result<(), Problem> {
             format!("is afpacket, which needs CAP_NET_RAW: {error}\n  fix: {NET_RAW_FIX}"),
         )?;
     }
-    directories(&settings.archive, &settings.feeds)?;
+    if !settings.archive.staging_dir.as_os_str().is_empty() {
+        directories(&settings.archive, &settings.feeds)?;
+    }
     dz_runtime::executor::probe().or_else(|denied| problem("", denied.to_string()))
 }
 

@@ -66,11 +66,21 @@ impl Deriver {
         Deriving { deriver: self, datagrams: Rows::new::<DatagramRow<'_>>(), emit }
     }
 
-    /// The rows that would still come if the input ended here.
-    pub fn tail(&self, mut emit: impl FnMut(&Rows)) {
-        let mut loss = self.loss.clone();
-        loss.finish();
-        emit_findings(&mut loss.findings, &self.origin, &mut emit);
+    /// Between objects. Its count goes to the next.
+    pub fn note(&mut self, note: &Note) {
+        self.loss.note(note);
+    }
+
+    /// Between objects: nothing has arrived up to `now_ns`, so gaps may fall due.
+    pub fn pass_time(&mut self, now_ns: u64, mut emit: impl FnMut(&Rows)) {
+        self.loss.pass_time(now_ns);
+        emit_findings(&mut self.loss.findings, &self.origin, &mut emit);
+    }
+
+    /// Between objects: the input has ended, so every gap closes.
+    pub fn finish(&mut self, mut emit: impl FnMut(&Rows)) {
+        self.loss.finish();
+        emit_findings(&mut self.loss.findings, &self.origin, &mut emit);
     }
 
     /// Who recorded the latest object, if there has been one.

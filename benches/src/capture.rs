@@ -37,7 +37,9 @@ impl Traffic {
         while let Some(dz_wire::Datagram { src, dst, ttl, payload, wire_len, .. }) =
             publisher.next_datagram()
         {
-            frames.extend(Udp { src, dst, ttl, payload, wire_len }.sendable_headers());
+            // To another host's MAC: rings still see it, and the sender's CPU is spared the IP stack.
+            frames.extend([2, 0, 0, 0, 0, 1]);
+            frames.extend(&Udp { src, dst, ttl, payload, wire_len }.sendable_headers()[6..]);
             frames.extend(payload);
         }
         Self { frames, count }
@@ -73,7 +75,8 @@ impl Running {
         Ok(Self(child, log))
     }
 
-    fn recorder(dir: &Path, feeds: u8) -> anyhow::Result<Self> {
+    /// `inline` is the destination's table, for inline mode.
+    fn recorder(dir: &Path, feeds: u8, inline: Option<&str>) -> anyhow::Result<Self> {
         let feed = |nth| {
             let group = std::net::Ipv4Addr::from_bits(GROUP.to_bits() + u32::from(nth));
             format!(
@@ -81,15 +84,26 @@ impl Running {
             )
         };
         let feeds: String = (0..feeds).map(feed).collect();
-        let config = format!(
-            "site = \"a\"\nrecorder = \"b\"\nenv = \"c\"\n{feeds}[archive]\nstaging_dir = \"staging\"\ncompleted_dir = \"completed\"\n"
+        let (archive, flag) = match inline {
+            None => ("[archive]\nstaging_dir = \"staging\"\ncompleted_dir = \"completed\"\n", ""),
+            Some(destination) => {
+                std::fs::create_dir(dir.join("spool"))?;
+                std::fs::write(
+                    dir.join("inline.toml"),
+                    format!("[inline]\nspool_dir = \"spool\"\nledger = \"ledger\"\n{destination}"),
+                )?;
+                ("", " --inline-config inline.toml")
+            }
+        };
+        std::fs::write(
+            dir.join("recorder.toml"),
+            format!("site = \"a\"\nrecorder = \"b\"\nenv = \"c\"\n{feeds}{archive}"),
+        )?;
+        let line = format!(
+            "{} --config recorder.toml --run-for 10m{flag}",
+            binary("dz-recorder").display()
         );
-        std::fs::write(dir.join("recorder.toml"), config)?;
-        Self::start(
-            dir,
-            &format!("{} --config recorder.toml --run-for 10m", binary("dz-recorder").display()),
-            " recording to ",
-        )
+        Self::start(dir, &line, " recording to ")
     }
 
     /// Returns what else it said.
@@ -118,7 +132,7 @@ struct Cost {
 
 /// Also returns the objects' size over that of `zstd -3` on their content.
 fn ours(dir: &Path, traffic: &Traffic) -> anyhow::Result<(Cost, f64)> {
-    let (before, mut recorder) = (children_ns(), Running::recorder(dir, 1)?);
+    let (before, mut recorder) = (children_ns(), Running::recorder(dir, 1, None)?);
     let rate = traffic.send()?;
     sleep(Duration::from_millis(1200));
     let afterwards = threads_ns(recorder.0.id(), &["compressor", "hasher", "manifest"])?;
@@ -202,6 +216,41 @@ pub fn against_tcpdump(bench: &Bench) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Small datagrams, to a ClickHouse that answers and to one that is down.
+pub fn inline(bench: &Bench) -> anyhow::Result<()> {
+    let run = |endpoint: &str| {
+        let (traffic, dir) = (Traffic::of(bench.plan(1)), bench.scratch()?);
+        let destination = format!("[clickhouse]\nendpoint = \"{endpoint}\"\ndatabase = \"d\"\n");
+        let (before, mut recorder) =
+            (children_ns(), Running::recorder(dir.path(), 1, Some(&destination))?);
+        let (rate, said) = (traffic.send()?, recorder.stop()?);
+        let derived = said
+            .split(" datagrams derived")
+            .next()
+            .and_then(|it| it.rsplit(' ').next()?.parse::<f64>().ok());
+        let derived = derived.with_context(|| format!("the recorder said: {said}"))?;
+        let files = std::fs::read_dir(dir.path().join("spool/f0"))?
+            .filter_map(|it| it.ok()?.metadata().ok());
+        let spooled = files.map(|it| it.len()).sum::<u64>() as f64;
+        anyhow::Ok([
+            rate,
+            (children_ns() - before) / derived,
+            traffic.count as f64 - derived,
+            spooled / derived,
+        ])
+    };
+    let endpoint = crate::offline::discarding_server()?;
+    let runs: Vec<_> = (0..bench.runs).map(|_| run(&endpoint)).collect::<anyhow::Result<_>>()?;
+    let (rate, cost, lost) = (
+        median(&runs, |it| it[0]),
+        median(&runs, |it| it[1]),
+        runs.iter().map(|it| it[2]).sum::<f64>(),
+    );
+    println!("Inline mode: {cost:.0} ns a datagram at {rate:.0} a second, {lost} lost in all runs");
+    println!("Its spool: {:.1} bytes a datagram", run("http://127.0.0.1:1")?[3]);
+    Ok(())
+}
+
 /// Interrupts are charged to no process, so this counts what a busy loop on the same CPU loses.
 pub fn idle(bench: &Bench) -> anyhow::Result<()> {
     let stolen = || {
@@ -217,7 +266,7 @@ pub fn idle(bench: &Bench) -> anyhow::Result<()> {
     cpus::pin(&allowed[allowed.len() - 1..])?;
     let run = |_| {
         let (alone, dir) = (stolen(), bench.scratch()?);
-        let mut recorder = Running::recorder(dir.path(), 15)?;
+        let mut recorder = Running::recorder(dir.path(), 15, None)?;
         sleep(Duration::from_secs(1));
         let before = threads_ns(recorder.0.id(), &[""])?;
         let beside = stolen();

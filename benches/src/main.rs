@@ -16,6 +16,7 @@ const SIZES: [(u8, &str); 2] = [(1, "84 B"), (20, "1,224 B")];
 enum Suite {
     Capture,
     Idle,
+    Inline,
     Offline,
 }
 
@@ -60,6 +61,9 @@ fn main() -> anyhow::Result<()> {
     }
     if wanted(Suite::Idle) {
         capture::idle(&bench)?;
+    }
+    if wanted(Suite::Inline) {
+        capture::inline(&bench)?;
     }
     if wanted(Suite::Offline) {
         offline::against_zstd(&bench)?;

@@ -65,7 +65,7 @@ pub fn against_zstd(bench: &Bench) -> anyhow::Result<()> {
 }
 
 /// Acknowledges every insert, since only our side of it is measured. Returns its endpoint.
-fn discarding_server() -> anyhow::Result<String> {
+pub fn discarding_server() -> anyhow::Result<String> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let endpoint = format!("http://{}", listener.local_addr()?);
     std::thread::spawn(move || {

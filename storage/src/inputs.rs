@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use dz_wire::{Chain, Identity, Section, SegmentId};
 use walkdir::WalkDir;
 
+use crate::staging::RunId;
 use crate::{CaptureFile, Manifest, ReadError, Stem, durable, manifest_path};
 
 /// One file, as far as it is known without reading its packets.
@@ -64,10 +65,9 @@ impl Input {
 
     /// Sorts one feed's objects as they were recorded, whatever the clock did within a run.
     pub fn order(&self) -> (u64, u64) {
-        let run =
-            self.section.chain.as_ref().and_then(|it| u64::from_str_radix(&it.id.run_id, 16).ok());
+        let run = self.section.chain.as_ref().and_then(|it| RunId::parse(&it.id.run_id));
         let start_ns = self.stem().map_or(0, |stem| stem.start_ns);
-        (run.unwrap_or(start_ns), self.chain().map_or(0, |chain| chain.id.segment_seq))
+        (run.map_or(start_ns, |run| run.0), self.chain().map_or(0, |chain| chain.id.segment_seq))
     }
 }
 

@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::durable;
 
+/// An object's place among its feed's: see [`crate::Input::order`].
+pub type Order = (u64, u64);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub object_key: String,
@@ -29,19 +32,27 @@ pub struct Entry {
 /// How an object was derived, which says whether it needs to be again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Derived {
-    /// Its place among its feed's objects.
-    pub order: (u64, u64),
+    pub order: Order,
     /// Digests of the state that it was derived from and of the state that it left.
     pub from_state: String,
     pub state: String,
-    /// What was derived besides the transport tables.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub recipe: String,
     /// The name of its receipt.
     pub receipt: String,
 }
 
 impl Entry {
+    pub fn new(object_key: &str, object_sha256: &str, feed: &str) -> Self {
+        let [object_key, object_sha256, feed] = [object_key, object_sha256, feed].map(Into::into);
+        Self {
+            object_key,
+            object_sha256,
+            loaded_at_ns: 0,
+            feed,
+            derived: None,
+            rest: Default::default(),
+        }
+    }
+
     pub fn id(&self) -> (String, String) {
         (self.object_key.clone(), self.object_sha256.to_ascii_lowercase())
     }
@@ -53,7 +64,7 @@ pub struct Ledger {
     _lock: std::fs::File,
     entries: HashMap<(String, String), Entry>,
     /// Each feed's derived entries, in order.
-    chains: HashMap<String, BTreeMap<(u64, u64), (String, String)>>,
+    chains: HashMap<String, BTreeMap<Order, (String, String)>>,
     /// In the file, superseded and unreadable ones included.
     lines: usize,
     /// The file may end inside a line.
@@ -102,7 +113,7 @@ impl Ledger {
     pub fn chain(
         &self,
         feed: &str,
-        range: impl std::ops::RangeBounds<(u64, u64)>,
+        range: impl std::ops::RangeBounds<Order>,
     ) -> impl DoubleEndedIterator<Item = &Entry> {
         let ids = self.chains.get(feed).map(|chain| chain.range(range));
         ids.into_iter().flatten().filter_map(|(_, id)| self.entries.get(id))

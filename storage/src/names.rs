@@ -45,11 +45,9 @@ impl Stem {
     }
 
     pub(crate) fn object_key(&self, feed: &str, identity: &Identity) -> String {
-        let [feed, env, site, recorder] = [feed, &identity.env, &identity.site, &identity.recorder]
-            .map(|value| utf8_percent_encode(value, NOT_IN_KEYS));
         let start = jiff::Timestamp::from_nanosecond(self.start_ns.into()).unwrap_or_default();
         let (when, name) = (start.strftime("date=%Y-%m-%d/hour=%H"), self.object_name());
-        format!("feed={feed}/env={env}/site={site}/recorder={recorder}/{when}/{name}")
+        format!("{}/{when}/{name}", key_prefix(feed, identity))
     }
 }
 
@@ -57,6 +55,13 @@ impl fmt::Display for Stem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}-{}-{}", self.start_ns, self.end_ns, self.segment_seq)
     }
+}
+
+/// The part of a key that says who recorded what.
+pub fn key_prefix(feed: &str, identity: &Identity) -> String {
+    let [feed, env, site, recorder] = [feed, &identity.env, &identity.site, &identity.recorder]
+        .map(|value| utf8_percent_encode(value, NOT_IN_KEYS));
+    format!("feed={feed}/env={env}/site={site}/recorder={recorder}")
 }
 
 /// Where the manifest of the object at `path` would be.

@@ -47,8 +47,7 @@ impl Source for LiveCapture {
     /// Waits up to 20 ms if nothing is queued.
     fn poll(&mut self, observer: &mut impl Observer) -> anyhow::Result<Flow> {
         self.link.check()?;
-        let mut sink = Observing { decoder: &mut self.decoder, observer };
-        let drained = self.tap.turn(&mut sink, Now::read())?;
+        let drained = self.tap.turn(&mut self.decoder.feeding(observer), Now::read())?;
         if self.tap.is_finished() {
             return Ok(Flow::End);
         }
@@ -64,10 +63,17 @@ impl Source for LiveCapture {
 
 /// Turns captured packets into datagrams.
 #[derive(Default)]
-struct LiveDecoder {
+pub(crate) struct LiveDecoder {
     fragments: Reassembler,
     /// Declared drops that no datagram has carried yet: by role, then for any role.
     owed: [u64; 4],
+}
+
+impl LiveDecoder {
+    #[inline]
+    pub fn feeding<'a>(&'a mut self, observer: &'a mut impl Observer) -> impl Sink {
+        Observing { decoder: self, observer }
+    }
 }
 
 struct Observing<'a, O> {
@@ -76,6 +82,7 @@ struct Observing<'a, O> {
 }
 
 impl<O: Observer> Sink for Observing<'_, O> {
+    #[inline]
     fn packet(&mut self, packet: &Captured<'_>) -> Result<(), Full> {
         let LiveDecoder { fragments, owed } = self.decoder;
         let (role, recv_ns, stamp_kind) =

@@ -28,6 +28,8 @@ pub(crate) use actor::{Output, run};
 pub(crate) use device::{Device, Netlink};
 pub(crate) use link::{Link, LinkReport};
 pub use live::LiveCapture;
+#[cfg(feature = "rows")]
+pub(crate) use live::LiveDecoder;
 pub use ring::ring_bytes;
 pub(crate) use ring::{bind_to_device, open_packet_socket, set_option};
 pub(crate) use sockets::receive_buffer_cap;

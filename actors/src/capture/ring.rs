@@ -146,6 +146,8 @@ impl Ring {
         let version = libc::tpacket_versions::TPACKET_V3 as c_int;
         set_option(&socket, SOL_PACKET, libc::PACKET_VERSION, &version)?;
         set_option(&socket, SOL_PACKET, libc::PACKET_RX_RING, &request)?;
+        // Has packets stamped on receipt rather than at each ring, so that all readers agree.
+        set_option(&socket, libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, &1)?;
         // Spares the kernel a copy of all that the host sends. The filter is what guarantees it.
         let _ = set_option(&socket, SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1);
         let memory = MmapOptions::new().len(len).map_raw(&socket)?;

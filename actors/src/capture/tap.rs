@@ -191,6 +191,12 @@ impl Tap {
         self.account.packets
     }
 
+    /// The stamp of the latest packet that was handed on.
+    #[cfg(feature = "rows")]
+    pub fn latest_ns(&self) -> u64 {
+        self.account.latest_ns
+    }
+
     pub fn generation(&self) -> u64 {
         self.generation
     }

@@ -42,19 +42,20 @@ pub(crate) fn answer(board: &Board, token: Option<&str>, request: &Request) -> R
 }
 
 fn route(board: &Board, token: Option<&str>, request: &Request) -> Result<Value, Refusal> {
-    let (archive, path) = (&board.archive, request.uri().path());
+    let no_archive = || Refusal(StatusCode::NOT_FOUND, "inline mode keeps no objects".into());
+    let (archive, path) = (|| board.store.archive().ok_or_else(no_archive), request.uri().path());
     match (request.method(), path, path.strip_prefix("/holds/")) {
         (&Method::GET, "/status", _) => Ok(status::status(board)),
-        (&Method::GET, "/objects", _) => objects(archive, &range(request, false)?),
-        (&Method::GET, "/holds", _) => Ok(archive.holds.list()?.iter().map(shown).collect()),
+        (&Method::GET, "/objects", _) => objects(archive()?, &range(request, false)?),
+        (&Method::GET, "/holds", _) => Ok(archive()?.holds.list()?.iter().map(shown).collect()),
         (&Method::POST, "/rotate", _) => {
             authorise(token, request)?;
-            archive.rotate();
+            board.store.rotate();
             Ok(json!({ "rotating": true }))
         }
         (&Method::POST, "/holds", _) => {
             authorise(token, request)?;
-            let hold = range(request, true)?;
+            let (archive, hold) = (archive()?, range(request, true)?);
             let (objects, bytes) =
                 archive.holds.place(&hold, &archive.feed_dirs(), archive.settings.staging_max)?;
             Ok(json!({ "id": hold.id(), "objects": objects, "bytes": bytes }))
@@ -62,7 +63,7 @@ fn route(board: &Board, token: Option<&str>, request: &Request) -> Result<Value,
         (&Method::DELETE, _, Some(id)) => {
             authorise(token, request)?;
             let missing = || Refusal(StatusCode::NOT_FOUND, "there is no such hold".into());
-            archive.holds.release(id)?.then(|| json!({ "released": id })).ok_or_else(missing)
+            archive()?.holds.release(id)?.then(|| json!({ "released": id })).ok_or_else(missing)
         }
         (_, "/status" | "/objects" | "/holds" | "/rotate", _) | (.., Some(_)) => Err(Refusal(
             StatusCode::METHOD_NOT_ALLOWED,

@@ -7,7 +7,7 @@ use dz_wire::PortRole;
 
 use super::exposition::{Exposition, Labels, seconds};
 use crate::archive::{Archive, FeedArchive};
-use crate::board::{Board, FeedBoard, blind_seconds};
+use crate::board::{Board, FeedBoard, Store, blind_seconds};
 use crate::capture::TapReport;
 use crate::health::{Counters, Histogram, InstanceHealth, RoleCounters, ValueCounts};
 use crate::{CaptureMode, lock};
@@ -18,7 +18,7 @@ pub(super) fn render(board: &Board) -> String {
         .with("site", &board.identity.site)
         .with("recorder", &board.identity.recorder);
     process(&mut out, &host, board);
-    archive(&mut out, &host, &board.archive);
+    board.store.archive().inspect(|it| archive(&mut out, &host, it));
     for (index, feed) in board.feeds.iter().enumerate() {
         let (labels, taps) = (host.with("feed", &feed.settings.spec), feed.taps());
         link(&mut out, &labels, feed, &taps);
@@ -27,11 +27,27 @@ pub(super) fn render(board: &Board) -> String {
         }
         pooled(&mut out, &labels, &taps);
         instances(&mut out, &labels, &taps);
-        feed_archive(&mut out, &labels, &board.archive.feeds[index]);
+        match &board.store {
+            Store::Archive(archive) => feed_archive(&mut out, &labels, &archive.feeds[index]),
+            #[cfg(feature = "rows")]
+            Store::Inline(feeds) => {
+                let names = ["deriver", "replayer", "poster"]
+                    .map(|it| format!("{it}-{}", feed.settings.spec));
+                let stages = board.actors().iter().filter(|actor| names.contains(&actor.spec.name));
+                let dropped = taps.iter().map(|tap| tap.health.counters.writer_drops).sum();
+                crate::inline::render(
+                    &mut out,
+                    &labels,
+                    &feeds[index],
+                    dropped,
+                    stages.map(|it| it.restarts()).sum(),
+                );
+            }
+        }
         out.gauge(
             ("writable", "1 if the feed's segments can be written."),
             &labels,
-            board.is_writable(index).into(),
+            board.store.is_writable(index).into(),
         );
     }
     out.render()
@@ -42,19 +58,18 @@ fn process(out: &mut Exposition, host: &Labels, board: &Board) {
     let identity = &board.identity;
     let build = host.with("version", &identity.build_version).with("commit", &identity.build_commit);
     out.gauge(("build_info", "Always 1; the labels name the build and the configuration."), &build.with("config_hash", &identity.config_hash), 1.0);
-    out.gauge(("start_timestamp_seconds", "When this run started."), host, seconds(board.started_ns));
+    out.gauge(("start_timestamp_seconds", "When this run started."), host, seconds(board.run.0));
     for actor in board.actors() {
         out.count(("actor_restarts_total", "Times that the actor failed and was started again."), &host.with("actor", &actor.spec.name), actor.restarts());
     }
-    let archive = &board.archive;
     let capture = board.feeds.iter().map(|feed| feed.link.mailbox_drops.load(Relaxed)).sum();
-    for (mailbox, drops) in [
-        ("capture", capture),
+    let hints = board.store.archive().into_iter().flat_map(|archive| [
         ("rotator", archive.to_rotator.mailbox.drops()),
         ("compressor", archive.to_compressors.mailbox.drops()),
         ("hasher", archive.to_hasher.mailbox.drops()),
         ("manifest", archive.to_publisher.mailbox.drops()),
-    ] {
+    ]);
+    for (mailbox, drops) in hints.chain([("capture", capture)]) {
         out.count(("mailbox_drops_total", "Messages that a full mailbox refused. They are offered again."), &host.with("mailbox", mailbox), drops);
     }
 }

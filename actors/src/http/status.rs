@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use dz_wire::SECOND;
 use serde_json::{Value, json};
 
-use crate::board::{Board, blind_seconds};
+use crate::archive::Archive;
+use crate::board::{Board, Store, blind_seconds};
 use crate::health::Counters;
 use crate::lock;
 
@@ -13,40 +14,62 @@ use crate::lock;
 const RECEIVING_WITHIN_NS: u64 = 10 * SECOND;
 
 pub(super) fn status(board: &Board) -> Value {
-    let (archive, now_ns) = (&board.archive, dz_runtime::wall_ns());
+    let now_ns = dz_runtime::wall_ns();
     let actors = board.actors().iter().map(|actor| {
         let (spec, running, restarts) = (&actor.spec, actor.is_running(), actor.restarts());
         json!({ "name": spec.name, "cpus": spec.cpus, "running": running, "restarts": restarts })
     });
-    let errors = archive.feeds.iter().filter_map(|feed| {
-        let (at_ns, error) = lock(&feed.report).last_fault.clone()?;
-        Some(json!({ "feed": feed.spec, "at_ns": at_ns, "error": error }))
+    let errors = board.feeds.iter().enumerate().filter_map(|(index, feed)| {
+        let (at_ns, error) = board.store.last_fault(index)?;
+        Some(json!({ "feed": feed.settings.spec, "at_ns": at_ns, "error": error }))
     });
+    json!({
+        "identity": board.identity,
+        "run_id": board.run.to_string(),
+        "uptime_seconds": now_ns.saturating_sub(board.run.0) / SECOND,
+        "not_ready": board.unready(),
+        "feeds": (0..board.feeds.len()).map(|index| feed(board, index, now_ns)).collect::<Value>(),
+        "actors": actors.collect::<Value>(),
+        "disk": board.store.archive().map(disk),
+        "last_errors": errors.collect::<Value>(),
+    })
+}
+
+fn disk(archive: &Archive) -> Value {
     let on_tmpfs = nix::sys::statfs::statfs(&archive.settings.staging_dir)
         .is_ok_and(|stats| stats.filesystem_type() == nix::sys::statfs::TMPFS_MAGIC);
     let refused =
         archive.feeds.iter().flat_map(|feed| &feed.writers).any(|it| it.buffered.load(Relaxed));
     json!({
-        "identity": board.identity,
-        "run_id": archive.run.to_string(),
-        "uptime_seconds": now_ns.saturating_sub(board.started_ns) / SECOND,
-        "not_ready": board.unready(),
-        "feeds": (0..board.feeds.len()).map(|index| feed(board, index, now_ns)).collect::<Value>(),
-        "actors": actors.collect::<Value>(),
-        "disk": {
-            "used_bytes": archive.feeds.iter().map(|feed| lock(&feed.report).bytes).sum::<u64>(),
-            "budget_bytes": archive.settings.staging_max,
-            "held_bytes": archive.held_bytes.load(Relaxed),
-            "free_bytes": archive.free_bytes.load(Relaxed),
-            "compressor_backlog": archive.backlog.load(Relaxed),
-            "direct_io": !on_tmpfs && !refused,
-        },
-        "last_errors": errors.collect::<Value>(),
+        "used_bytes": archive.feeds.iter().map(|feed| lock(&feed.report).bytes).sum::<u64>(),
+        "budget_bytes": archive.settings.staging_max,
+        "held_bytes": archive.held_bytes.load(Relaxed),
+        "free_bytes": archive.free_bytes.load(Relaxed),
+        "compressor_backlog": archive.backlog.load(Relaxed),
+        "direct_io": !on_tmpfs && !refused,
     })
 }
 
+fn stored(store: &Store, index: usize) -> Value {
+    match store {
+        Store::Archive(archive) => {
+            let report = lock(&archive.feeds[index].report);
+            json!({
+                "published": report.published,
+                "unpublished": report.unpublished,
+                "evicted": report.evicted,
+                "retained": report.retained,
+                "oldest_ns": report.oldest_ns,
+                "bytes": report.bytes,
+            })
+        }
+        #[cfg(feature = "rows")]
+        Store::Inline(feeds) => crate::inline::status(&feeds[index]),
+    }
+}
+
 fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
-    let (feed, report) = (&board.feeds[index], lock(&board.archive.feeds[index].report).clone());
+    let feed = &board.feeds[index];
     let taps = feed.taps();
     let sum =
         |of: fn(&Counters) -> u64| taps.iter().map(|tap| of(&tap.health.counters)).sum::<u64>();
@@ -59,7 +82,7 @@ fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
         "interface": feed.settings.interface,
         "joined": feed.link.joined.load(Relaxed),
         "receiving": latest_ns.is_some_and(|ns| now_ns.saturating_sub(ns) < RECEIVING_WITHIN_NS),
-        "writable": board.is_writable(index),
+        "writable": board.store.is_writable(index),
         "last_datagram_ns": latest_ns,
         "datagrams": sum(Counters::datagrams),
         "datagrams_by_ring": taps.iter().map(|tap| tap.health.counters.datagrams()).collect::<Value>(),
@@ -73,11 +96,6 @@ fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
             "interface": feed.link.interface_drops.load(Relaxed),
         },
         "blind_seconds": blind_seconds(&taps),
-        "published": report.published,
-        "unpublished": report.unpublished,
-        "evicted": report.evicted,
-        "retained": report.retained,
-        "oldest_ns": report.oldest_ns,
-        "bytes": report.bytes,
+        "stored": stored(&board.store, index),
     })
 }

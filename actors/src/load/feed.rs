@@ -253,25 +253,11 @@ impl Turn<'_> {
         }
 
         let superseded = earlier.filter(|it| it.receipt != name).zip(outbox.receipts.as_ref());
-        let derived = Derived {
-            order,
-            from_state,
-            state: state.clone(),
-            recipe: String::new(),
-            receipt: name,
-        };
-        let (object_key, object_sha256) = (manifest.object_key.clone(), manifest.sha256.clone());
-        let (feed, rest) = (self.feed.clone(), Default::default());
+        let derived = Derived { order, from_state, state: state.clone(), receipt: name };
+        let entry = Entry::new(&manifest.object_key, &manifest.sha256, &self.feed);
         outbox.commit(Commit {
             before: self.take_tails(load),
-            entry: Some(Entry {
-                object_key,
-                object_sha256,
-                loaded_at_ns: 0,
-                feed,
-                derived: Some(derived),
-                rest,
-            }),
+            entry: Some(Entry { derived: Some(derived), ..entry }),
             after: superseded
                 .map(|(it, receipts)| receipts.path(&it.receipt))
                 .into_iter()
@@ -306,7 +292,7 @@ impl Turn<'_> {
         let post = |blocks| outbox.post(blocks);
         let mut unit =
             Unit::new(&*outbox.sink, &UnitNames::of(&identity, Some(&self.feed)).tail(), &post);
-        deriver.tail(|rows| unit.write(rows));
+        deriver.clone().finish(|rows| unit.write(rows));
         let receipt = Receipt { keys: std::mem::take(&mut unit.keys), ..Default::default() };
         self.retract(&mut unit, &receipt.keys, &[], true);
         // Written first, so that whatever reaches the sink can be retracted after a crash.

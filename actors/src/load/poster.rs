@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use dz_runtime::{Context, wall_ns};
 use dz_sinks::{Block, RowSink};
 use dz_storage::durable;
-use dz_storage::ledger::{Entry, Ledger, Receipts};
+use dz_storage::ledger::{Entry, Ledger, Order, Receipts};
 
 use crate::derive::Totals;
 use crate::lock;
@@ -51,6 +51,10 @@ struct Queue {
     /// Post without waiting for more; with `false`, without retrying either.
     hurry: Option<bool>,
     given_up: bool,
+    /// The latest attempt failed.
+    failing: bool,
+    /// How many of the commits have their blocks stored.
+    acknowledged: usize,
     progress: Progress,
 }
 
@@ -118,6 +122,28 @@ impl Outbox {
         lock(&self.queue).given_up
     }
 
+    pub fn is_failing(&self) -> bool {
+        lock(&self.queue).failing
+    }
+
+    /// For a sink that stores rows as they are written, and so fails before anything is posted.
+    pub fn count_failed_post(&self, error: &anyhow::Error) {
+        let progress = &mut lock(&self.queue).progress;
+        (progress.failed_posts, progress.last_failure) =
+            (progress.failed_posts + 1, Some((wall_ns(), format!("{error:#}"))));
+    }
+
+    /// The files that wait only for a ledger line.
+    pub fn acknowledged_files(&self) -> Vec<PathBuf> {
+        let queue = lock(&self.queue);
+        queue
+            .commits
+            .iter()
+            .take(queue.acknowledged)
+            .flat_map(|commit| commit.after.clone())
+            .collect()
+    }
+
     pub fn progress(&self) -> Progress {
         lock(&self.queue).progress.clone()
     }
@@ -128,11 +154,7 @@ impl Outbox {
     }
 
     /// The last of a feed's derived entries whose place is in `range`, held or in the ledger.
-    pub fn last_entry(
-        &self,
-        feed: &str,
-        range: (Bound<(u64, u64)>, Bound<(u64, u64)>),
-    ) -> Option<Entry> {
+    pub fn last_entry(&self, feed: &str, range: (Bound<Order>, Bound<Order>)) -> Option<Entry> {
         use std::ops::RangeBounds;
         let order = |entry: &Entry| entry.derived.as_ref().map(|it| it.order);
         // Held ones first: one that moves to the ledger meanwhile is then seen twice, not missed.
@@ -199,6 +221,7 @@ impl Poster {
                 .map_err(|it| (it, false))
                 .and_then(|()| self.commit(outbox).map_err(|it| (it, true)));
             self.retry_at = None;
+            lock(&outbox.queue).failing = failure.is_err();
             let Err((error, of_ledger)) = failure else { continue };
             tracing::error!("{error:#}");
             let mut queue = lock(&outbox.queue);
@@ -232,6 +255,7 @@ impl Poster {
     }
 
     fn commit(&mut self, outbox: &Outbox) -> anyhow::Result<()> {
+        lock(&outbox.queue).acknowledged = self.commits;
         let commits = lock(&outbox.queue).commits[..self.commits].to_vec();
         for (path, to) in commits.iter().flat_map(|commit| &commit.before) {
             match to {
@@ -254,6 +278,7 @@ impl Poster {
 
         let mut queue = lock(&outbox.queue);
         queue.commits.drain(..std::mem::take(&mut self.commits));
+        queue.acknowledged = 0;
         queue.progress.entries += entries.len() as u64;
         for commit in &commits {
             queue.progress.totals.add(&commit.totals);

@@ -15,7 +15,7 @@ use fs_err as fs;
 
 use super::feed::{DAMAGED, OBJECT, short_digest};
 use super::metrics::{Fault, Skip};
-use super::work::Object;
+use super::work::{Object, Steps};
 use super::{Load, LoadSettings};
 use crate::lock;
 
@@ -176,7 +176,7 @@ fn list(load: &Load) -> (Vec<PathBuf>, bool) {
 }
 
 /// From the first object that needs deriving, since that can change what follows it.
-fn steps(load: &Load, feed: &str, objects: &[Arc<Object>]) -> VecDeque<Option<Arc<Object>>> {
+fn steps(load: &Load, feed: &str, objects: &[Arc<Object>]) -> Steps {
     let first =
         objects.iter().position(|object| load.needs_deriving(object)).unwrap_or(objects.len());
     let held = load.outbox.held().iter().filter(|entry| entry.feed == feed).count().min(first);

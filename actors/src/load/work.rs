@@ -29,12 +29,15 @@ impl Object {
     }
 }
 
+/// Objects to look at. `None` stands for the tail.
+pub(super) type Steps = VecDeque<Option<Arc<Object>>>;
+
 #[derive(Default)]
 struct Feed {
     /// Every object, in order.
     objects: Vec<Arc<Object>>,
-    /// Those that this pass has yet to look at. `None` stands for the tail.
-    waiting: VecDeque<Option<Arc<Object>>>,
+    /// What this pass has yet to do.
+    waiting: Steps,
     cursor: Option<Cursor>,
     busy: bool,
     /// When it last had a turn.
@@ -80,11 +83,7 @@ impl State {
 
 impl Work {
     /// Starts a pass. Each feed comes with its objects, and the steps that it needs.
-    pub fn replace(
-        &self,
-        found: Vec<(String, Vec<Arc<Object>>, VecDeque<Option<Arc<Object>>>)>,
-        allowance: usize,
-    ) {
+    pub fn replace(&self, found: Vec<(String, Vec<Arc<Object>>, Steps)>, allowance: usize) {
         let mut state = lock(&self.state);
         state.feeds.values_mut().for_each(|feed| (feed.objects, feed.waiting) = Default::default());
         for (name, objects, waiting) in found {

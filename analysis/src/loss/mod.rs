@@ -138,7 +138,7 @@ impl LossFold {
         }
         (self.last_segment, self.object, self.opened_slot) = (id, self.object + 1, self.slot());
         (self.feed, self.drop_scope) = (opening.feed.clone(), opening.drop_scope);
-        self.totals = Totals { start_ns: u64::MAX, ..Default::default() };
+        self.totals.start_ns = u64::MAX;
     }
 
     /// Call after each object's last datagram. Gaps that are still open stay open.
@@ -146,7 +146,17 @@ impl LossFold {
         for channel in &mut self.channels {
             channel.take_coverage(&self.totals, &mut self.findings.coverage);
         }
+        self.totals = Totals::default();
         self.take_runs(false);
+    }
+
+    /// Between objects: nothing has arrived up to `now_ns`, so gaps may fall due.
+    pub fn pass_time(&mut self, now_ns: u64) {
+        if now_ns >= self.next_check_ns {
+            self.now_ns = self.now_ns.max(now_ns);
+            self.close_gaps(closing::Which::Due);
+            self.take_runs(false);
+        }
     }
 
     /// The input has ended: closes every gap.

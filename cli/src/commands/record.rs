@@ -1,11 +1,11 @@
 //! `dz-recorder --config`: checks the file and the host, then records until told to stop.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{anyhow, bail};
+use anyhow::anyhow;
 use dz_actors::{CaptureMode, Placement, Recorder, Settings, preflight, ring_bytes};
 use dz_storage::pcapng::SNAP_LEN;
 
@@ -34,22 +34,21 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let (file, config) = RecorderConfig::read(self.config.as_deref().expect("required"))?;
-        self.check_mode(&file, &config)?;
-        config.check_archive(&file)?;
         let mut settings = config.settings()?;
+        let mode = self.mode(&file, &config, &settings)?;
         settings.admin.token = config.token(&file)?;
         preflight::check(&settings).map_err(|problem| match problem.key.as_str() {
             "" => anyhow!(problem.message),
             key => file.refuse(key, problem.message),
         })?;
-        let summary = summary(&config, &settings)?;
+        let summary = summary(&config, &settings, &mode)?;
         logging::start("dz-recorder", config.log.unwrap_or_default())?;
         preflight::warnings(&settings)
             .iter()
             .for_each(|it| tracing::warn!(target: LIFECYCLE, "{it}"));
         if self.check {
-            let mut out = super::stdout();
-            summary.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?;
+            let (answer, mut out) = (mode.check()?, super::stdout());
+            summary.iter().chain(&answer).try_for_each(|line| writeln!(out, "{}", plain(line)))?;
             writeln!(out, "configuration is valid")?;
             out.flush()?;
             return Ok(ExitCode::SUCCESS);
@@ -58,10 +57,10 @@ impl Args {
         let signals = Signals::listen()?;
         tracing::info!(target: LIFECYCLE, "dz-recorder {} ({})", crate::VERSION, crate::COMMIT);
         summary.iter().for_each(|line| tracing::info!(target: LIFECYCLE, "{line}"));
-        let recorder = Recorder::start(&settings)?;
+        let recorder = mode.start(&settings)?;
         tracing::info!(target: LIFECYCLE, "metrics on http://{}/metrics", recorder.metrics_addr());
         for feed in &settings.feeds {
-            let staging = settings.archive.dirs(feed).staging;
+            let staging = mode.dir(&settings).join(&feed.spec);
             tracing::info!(target: LIFECYCLE, "feed {} recording to {}", feed.spec, staging.display());
         }
         let deadline = self.run_for.and_then(|it| Instant::now().checked_add(it.duration()));
@@ -72,14 +71,20 @@ impl Args {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn check_mode(&self, file: &Document, config: &RecorderConfig) -> anyhow::Result<()> {
+    /// The two files alone choose the mode: no flag and no default does.
+    fn mode(
+        &self,
+        file: &Document,
+        config: &RecorderConfig,
+        settings: &Settings,
+    ) -> anyhow::Result<Mode> {
         let dirs = [
             ("archive.staging_dir", &config.archive.staging_dir),
             ("archive.completed_dir", &config.archive.completed_dir),
         ];
         let archive_key = dirs.into_iter().find(|(_, dir)| !dir.as_os_str().is_empty());
         match (archive_key, &self.inline_config) {
-            (Some(_), None) => Ok(()),
+            (Some(_), None) => config.check_archive(file).map(|()| Mode::Archive),
             (Some((key, _)), Some(inline)) => Err(file.refuse(
                 key,
                 format!("selects archive mode, and --inline-config {} selects inline mode; remove one of them", inline.display()),
@@ -88,16 +93,113 @@ impl Args {
                 "archive.staging_dir",
                 "and archive.completed_dir are not set, and there is no --inline-config; set both to keep the datagrams, or pass that flag to keep only rows",
             )),
-            (None, Some(_)) => bail!("inline mode is not in this build; set archive.staging_dir and archive.completed_dir"),
+            (None, Some(path)) => Mode::inline(path, settings),
         }
     }
 }
 
-fn summary(config: &RecorderConfig, settings: &Settings) -> anyhow::Result<Vec<String>> {
+enum Mode {
+    Archive,
+    #[cfg(feature = "rows")]
+    Inline {
+        settings: dz_actors::inline::InlineSettings,
+        sink: std::sync::Arc<dyn dz_sinks::RowSink>,
+        destination: String,
+    },
+}
+
+impl Mode {
+    #[cfg(not(feature = "rows"))]
+    fn inline(_: &Path, _: &Settings) -> anyhow::Result<Self> {
+        Err(anyhow!(
+            "inline mode needs the feature `rows`, which this build lacks; install the default build, or set archive.staging_dir and archive.completed_dir"
+        ))
+    }
+
+    #[cfg(feature = "rows")]
+    fn inline(path: &Path, recorder: &Settings) -> anyhow::Result<Self> {
+        let (file, config) = crate::config::inline::InlineConfig::read(path)?;
+        let (settings, destination) = (config.settings(&file)?, config.destination(&file)?);
+        settings.check_spools(&recorder.feeds)?;
+        Ok(Self::Inline { settings, sink: destination.sink()?, destination: destination.summary() })
+    }
+
+    /// Asks the destination, if there is one. A run starts without doing so.
+    fn check(&self) -> anyhow::Result<Option<String>> {
+        match self {
+            Self::Archive => Ok(None),
+            #[cfg(feature = "rows")]
+            Self::Inline { sink, .. } => sink.check().map(Some),
+        }
+    }
+
+    fn start(&self, recorder: &Settings) -> anyhow::Result<Recorder> {
+        match self {
+            Self::Archive => Recorder::start(recorder),
+            #[cfg(feature = "rows")]
+            Self::Inline { settings, sink, .. } => {
+                Recorder::start_inline(recorder, settings, sink.clone())
+            }
+        }
+    }
+
+    /// Where each feed's directory is.
+    fn dir<'a>(&'a self, recorder: &'a Settings) -> &'a Path {
+        match self {
+            Self::Archive => &recorder.archive.staging_dir,
+            #[cfg(feature = "rows")]
+            Self::Inline { settings, .. } => &settings.spool_dir,
+        }
+    }
+
+    /// The summary's first line, its lines on storage, and the placement.
+    fn describe(
+        &self,
+        recorder: &Settings,
+    ) -> std::io::Result<(&'static str, Vec<String>, Placement)> {
+        let (archive, feeds) = (&recorder.archive, recorder.feeds.len() as u64);
+        Ok(match self {
+            Self::Archive => (
+                "mode=archive: every datagram is kept, in objects that are loaded afterwards",
+                vec![format!(
+                    "archive rotate={}B or {:?} compression=zstd staging budget={}B per feed",
+                    archive.rotate_bytes,
+                    archive.rotate_interval,
+                    archive.staging_max / feeds
+                )],
+                Placement::of(recorder)?,
+            ),
+            #[cfg(feature = "rows")]
+            Self::Inline { settings: it, destination, .. } => (
+                "mode=inline: rows are derived and loaded here, and no datagram is kept",
+                vec![
+                    format!(
+                        "inline window={}B or {:?} ring={} datagrams market_data=none",
+                        it.window_bytes, it.window_interval, it.ring_datagrams
+                    ),
+                    format!(
+                        "spool={} budget={}B per feed ledger={}",
+                        it.spool_dir.display(),
+                        it.spool_max / feeds,
+                        it.ledger.display()
+                    ),
+                    destination.clone(),
+                ],
+                Placement::with_whole_feeds(recorder)?,
+            ),
+        })
+    }
+}
+
+fn summary(
+    config: &RecorderConfig,
+    settings: &Settings,
+    mode: &Mode,
+) -> anyhow::Result<Vec<String>> {
     let Settings { identity, feeds, capture, archive, metrics_addr, admin } = settings;
-    let (framing, placement) = (capture.mode.framing(), Placement::of(settings)?);
+    let (framing, (first, storage, placement)) = (capture.mode.framing(), mode.describe(settings)?);
     let mut lines = vec![
-        "mode=archive: every datagram is kept, in objects that are loaded afterwards".into(),
+        first.into(),
         format!("site={} recorder={} env={}", identity.site, identity.recorder, identity.env),
         format!("build version={} commit={}", identity.build_version, identity.build_commit),
         format!("config hash={}", identity.config_hash),
@@ -108,26 +210,21 @@ fn summary(config: &RecorderConfig, settings: &Settings) -> anyhow::Result<Vec<S
             framing.link_headers(),
             framing.drop_scope()
         ),
-        format!(
-            "archive rotate={}B or {:?} compression=zstd staging budget={}B per feed",
-            archive.rotate_bytes,
-            archive.rotate_interval,
-            archive.staging_max / feeds.len() as u64
-        ),
-        format!("metrics listen_addr={metrics_addr}"),
-        format!("health walk_messages={}", config.health.walk_messages),
     ];
+    lines.extend(storage);
+    lines.push(format!("metrics listen_addr={metrics_addr}"));
+    lines.push(format!("health walk_messages={}", config.health.walk_messages));
     for feed in feeds {
         let ports: String =
             feed.ports.iter().map(|(role, port)| format!(" {role}={port}")).collect();
         let (interface, dirs) =
             (feed.interface.as_deref().unwrap_or("0.0.0.0"), archive.dirs(feed));
+        let dirs =
+            format!(" staging={} completed={}", dirs.staging.display(), dirs.completed.display());
+        let dirs = if matches!(mode, Mode::Archive) { &dirs } else { "" };
         lines.push(format!(
-            "feed {} group={}{ports} interface={interface} staging={} completed={}",
-            feed.spec,
-            feed.group,
-            dirs.staging.display(),
-            dirs.completed.display()
+            "feed {} group={}{ports} interface={interface}{dirs}",
+            feed.spec, feed.group
         ));
     }
     let changes = if admin.token.is_some() { "with the token" } else { "off" };

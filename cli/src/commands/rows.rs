@@ -70,7 +70,7 @@ impl Args {
             Ok(read?)
         })?;
         let mut unit = Unit::new(files, &names.tail(), &drop);
-        deriver.tail(|rows| unit.write(rows));
+        deriver.finish(|rows| unit.write(rows));
         totals.add(&unit.finish()?);
         Ok(totals)
     }

@@ -3,6 +3,8 @@
 #[cfg(feature = "rows")]
 pub mod destination;
 #[cfg(feature = "rows")]
+pub mod inline;
+#[cfg(feature = "rows")]
 pub mod loader;
 pub mod recorder;
 mod units;

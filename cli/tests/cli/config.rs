@@ -154,3 +154,12 @@ fn run_for_stops_by_itself_and_a_taken_metrics_port_is_fatal() {
     let _taken = std::net::TcpListener::bind(METRICS).unwrap();
     rig.run("--config recorder.toml --run-for 100ms").refused(&["metrics.listen_addr"]);
 }
+
+#[cfg(not(feature = "rows"))]
+#[test]
+fn the_record_only_build_refuses_inline_mode_by_the_features_name() {
+    let rig = Rig::offline();
+    rig.write("recorder.toml", EXAMPLE.split("[archive]").next().unwrap());
+    rig.run("--config recorder.toml --inline-config inline.toml --check")
+        .refused(&["feature `rows`"]);
+}

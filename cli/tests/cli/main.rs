@@ -6,6 +6,8 @@ mod config;
 mod devices;
 mod disk;
 #[cfg(feature = "rows")]
+mod inline;
+#[cfg(feature = "rows")]
 mod loader;
 mod offline;
 mod rig;

@@ -108,7 +108,7 @@ fn parse_work_name(name: &str) -> Option<(Segment, Stage, u16)> {
     let mut pieces =
         name.strip_prefix('.').unwrap_or(name).strip_prefix("segment-")?.splitn(3, '.');
     let (seq, run, rest) = (pieces.next()?.parse().ok()?, pieces.next()?, pieces.next()?);
-    let run = RunId(u64::from_str_radix(run, 16).ok().filter(|_| run.len() == 16)?);
+    let run = RunId::parse(run)?;
     let (stage, rings) = match (name.starts_with('.'), rest) {
         (true, OBJECT | TEMPORARY) => (Stage::Captured, 0),
         (true, DRAFT) => (Stage::Compressed, 0),

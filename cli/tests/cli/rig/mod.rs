@@ -26,7 +26,7 @@ pub fn skip<T>(why: &str) -> Option<T> {
     assert!(std::env::var_os("CI").is_none(), "CI must provide {why}");
     let name = std::thread::current().name().unwrap_or_default().to_owned();
     // Past the harness's capture, which hides the output of a test that passes.
-    writeln!(std::io::stderr(), "skipped {name}: it needs {why}").unwrap();
+    std::io::stderr().write_all(format!("skipped {name}: it needs {why}\n").as_bytes()).unwrap();
     None
 }
 

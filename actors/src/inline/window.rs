@@ -1,0 +1,254 @@
+//! The deriver actor: cuts one feed into windows, derives each as an object would be, and spools it.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use dz_analysis::Deriver;
+use dz_analysis::loss::Opening;
+use dz_runtime::{Context, wall_ns};
+use dz_schemas::{Derivation, Origin, Rows};
+use dz_storage::staging::RunId;
+use dz_storage::{ObjectHeader, durable, key_prefix};
+use dz_wire::{Chain, Datagram, Observer, SegmentId};
+
+use super::batch::{Batch, Batches, Item};
+use super::{InlineFeed, InlineSettings};
+use crate::derive::Totals;
+use crate::lock;
+
+/// A window is held in memory, so it also closes when its packed rows reach this.
+const PACKED_MAX: u64 = 32 << 20;
+const TICK: Duration = Duration::from_millis(50);
+
+pub(crate) struct Windows {
+    feed: Arc<InlineFeed>,
+    settings: InlineSettings,
+    header: ObjectHeader,
+    packed_max: u64,
+    input: Input,
+    /// As of the last window, packed.
+    state: Option<Vec<u8>>,
+    number: u64,
+    /// The latest window, unless something may have been lost since.
+    predecessor: Option<SegmentId>,
+    run: RunId,
+}
+
+/// The items, one at a time.
+struct Input {
+    batches: Batches,
+    batch: Batch,
+    next: usize,
+}
+
+enum Next {
+    Item(Item),
+    Nothing,
+    End,
+}
+
+impl Input {
+    #[inline]
+    fn peek(&mut self, context: &Context) -> Next {
+        match self.batch.items.get(self.next) {
+            Some(item) => Next::Item(*item),
+            None => self.refill(context),
+        }
+    }
+
+    fn refill(&mut self, context: &Context) -> Next {
+        context.fault_point();
+        // Capture has stopped by the time that this is asked to, so what is queued is all there is.
+        let stopping = context.stop.is_requested();
+        let Some(fresh) = self
+            .batches
+            .full
+            .try_next()
+            .or_else(|| self.batches.full.next_within(TICK, &context.stop))
+        else {
+            return if stopping { Next::End } else { Next::Nothing };
+        };
+        let mut spent = std::mem::replace(&mut self.batch, fresh);
+        spent.items.clear();
+        spent.bytes.clear();
+        self.batches.spent.hint(spent);
+        self.next = 0;
+        Next::Nothing
+    }
+}
+
+/// A window's rows, packed as they come.
+#[derive(Default)]
+struct Packed {
+    sections: Vec<Vec<u8>>,
+    totals: Totals,
+}
+
+impl Packed {
+    fn add(&mut self, rows: &Rows) {
+        let section = durable::pack(rows).expect("packing into memory cannot fail");
+        *self.totals.rows.entry(rows.table.name).or_default() += rows.len as u64;
+        self.totals.bytes += section.len() as u64;
+        self.sections.push(section);
+    }
+}
+
+impl Windows {
+    pub fn new(
+        feed: Arc<InlineFeed>,
+        (settings, feeds): (&InlineSettings, usize),
+        header: ObjectHeader,
+        batches: Batches,
+        state: Option<Vec<u8>>,
+        run: RunId,
+    ) -> Self {
+        let packed_max = PACKED_MAX.min(settings.spool_max / feeds as u64 / 4);
+        let input = Input { batches, batch: Batch::default(), next: 0 };
+        Self {
+            feed,
+            settings: settings.clone(),
+            header,
+            packed_max,
+            input,
+            state,
+
+            number: 0,
+            predecessor: None,
+            run,
+        }
+    }
+
+    pub fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        // A panic loses the open window, so what follows does not carry on from the last.
+        self.predecessor = None;
+        let resumed = self.state.as_deref().map(durable::unpack).transpose();
+        let resumed = resumed.inspect_err(|error| {
+            self.feed.fault(format!("the spool's state is unreadable: {error}"))
+        });
+        let (mut deriver, mut idle_since) =
+            (resumed.ok().flatten().unwrap_or_default(), Instant::now());
+        loop {
+            match self.input.peek(context) {
+                Next::Item(Item::Datagram(first, ..)) => {
+                    self.window(&mut deriver, first.recv_ns, context)
+                }
+                Next::Item(item) => {
+                    self.input.next += 1;
+                    match item {
+                        Item::Note(note) => deriver.note(&note),
+                        Item::Quiet(now_ns) => self
+                            .between_windows(&mut deriver, |it, emit| it.pass_time(now_ns, emit)),
+                        Item::Datagram(..) => {}
+                    }
+                    continue;
+                }
+                Next::Nothing if idle_since.elapsed() < self.settings.window_interval => continue,
+                Next::Nothing => lock(&self.feed.report).empty += 1,
+                Next::End => {
+                    self.between_windows(&mut deriver, |it, emit| it.finish(emit));
+                    return Ok(());
+                }
+            }
+            idle_since = Instant::now();
+        }
+    }
+
+    fn window(&mut self, deriver: &mut Deriver, start_ns: u64, context: &Context) {
+        let ObjectHeader { identity, feed, framing, roles_joined } = &self.header;
+        let id = SegmentId { run_id: self.run.to_string(), segment_seq: self.number };
+        let object_key = format!("live/{}/{start_ns}-{}", key_prefix(feed, identity), self.number);
+        self.number += 1;
+        let chain =
+            Chain { id: id.clone(), predecessor: self.predecessor.take(), recovered: false };
+        let drop_scope = Some(framing.drop_scope());
+        let opening = Opening {
+            feed: Some(feed.as_str().into()),
+            chain: Some(chain),
+            complete: true,
+            drop_scope,
+        };
+        let origin = Origin {
+            segment_seq: id.segment_seq,
+            drop_scope,
+            roles_joined: roles_joined.iter().map(|it| (it.role, it.group, it.port)).collect(),
+            object_key: object_key.clone(),
+            ..Origin::of(identity, Derivation::Live)
+        };
+
+        let packed = RefCell::new(Packed::default());
+        let mut deriving = deriver.open(&opening, origin, |rows| packed.borrow_mut().add(rows));
+        let (opened, rotations, mut bytes) = (Instant::now(), self.feed.rotations.load(Relaxed), 0);
+        while bytes < self.settings.window_bytes {
+            match self.input.peek(context) {
+                Next::Item(item) => {
+                    self.input.next += 1;
+                    match item {
+                        Item::Datagram(datagram, start, end) => {
+                            deriving.datagram(&Datagram {
+                                payload: &self.input.batch.bytes[start..end],
+                                ..datagram
+                            });
+                            bytes += (end - start) as u64;
+                        }
+                        Item::Note(note) => deriving.note(&note),
+                        Item::Quiet(_) => {}
+                    }
+                }
+                Next::Nothing => {
+                    let asked = self.feed.rotations.load(Relaxed) != rotations;
+                    if asked
+                        || opened.elapsed() >= self.settings.window_interval
+                        || packed.borrow().totals.bytes >= self.packed_max
+                    {
+                        break;
+                    }
+                }
+                Next::End => break,
+            }
+        }
+        deriving.close();
+        lock(&self.feed.report).derived += 1;
+        self.spool(deriver, &object_key, start_ns, packed.into_inner());
+        self.predecessor = Some(id);
+    }
+
+    /// Spools the rows that time alone brings. They name the latest window.
+    fn between_windows(
+        &mut self,
+        deriver: &mut Deriver,
+        step: impl FnOnce(&mut Deriver, &mut dyn FnMut(&Rows)),
+    ) {
+        let mut packed = Packed::default();
+        step(deriver, &mut |rows| packed.add(rows));
+        if !packed.sections.is_empty() {
+            let (now_ns, prefix) =
+                (wall_ns(), key_prefix(&self.header.feed, &self.header.identity));
+            self.spool(deriver, &format!("live/{prefix}/{now_ns}-quiet"), now_ns, packed);
+        }
+    }
+
+    fn spool(&mut self, deriver: &Deriver, object_key: &str, start_ns: u64, mut packed: Packed) {
+        let state = durable::pack(deriver).expect("packing into memory cannot fail");
+        packed.sections.insert(0, self.state.insert(state).clone());
+        lock(&self.feed.report).rows.add(&packed.totals);
+        let acknowledged = self.feed.outbox.acknowledged_files();
+        let (stored, evicted) = self.feed.with_spool(|spool| {
+            let before = spool.evicted;
+            (
+                spool.store(object_key, start_ns, &packed.sections, |it| {
+                    acknowledged.contains(&it.path)
+                }),
+                spool.evicted - before,
+            )
+        });
+        self.feed.unwritable.store(stored.is_err(), Relaxed);
+        if let Err(error) = stored {
+            lock(&self.feed.report).discarded += 1;
+            self.feed.fault(format!("cannot spool a window: {error}"));
+        } else if evicted > 0 {
+            self.feed.fault(format!("the spool is full; windows evicted: {evicted}"));
+        }
+    }
+}
