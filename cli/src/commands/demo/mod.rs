@@ -46,18 +46,16 @@ impl Args {
             step_ns: STEP_NS,
             ..Plan::new(COUNT)
         };
-        let mut publisher = Publisher::new(plan);
-        match live::networks() {
-            Ok(networks) => {
-                say("Publishing for 3 s to two recorders, each in a private network...");
-                live::record(networks, &mut publisher, &self.out)?;
-            }
-            Err(why) => {
-                say(&format!(
-                    "Nothing can be recorded live here, so this runs from files instead: {why:#}"
-                ));
-                write_files(&mut publisher, &self.out)?;
-            }
+        let mut publisher = Publisher::new(plan.clone());
+        let live = live::networks().and_then(|networks| {
+            say("Publishing for 3 s to two recorders, each in a private network...");
+            live::record(networks, &mut publisher, &self.out)
+        });
+        if let Err(why) = live {
+            say(&format!("Nothing can be recorded live here, so this runs from files instead: {why:#}"));
+            prepare(&self.out)?;
+            publisher = Publisher::new(plan);
+            write_files(&mut publisher, &self.out)?;
         }
 
         let (problems, mut out) = (Problems::default(), super::stdout());

@@ -28,7 +28,9 @@ pub struct Store {
 impl Store {
     pub fn empty() -> Option<Self> {
         let database = format!("dz_test_{:x}", fastrand::u64(..));
-        if let Ok(endpoint) = std::env::var("DZ_TEST_CLICKHOUSE") {
+        // From a private network, no other server can be reached.
+        let network = |of: &str| std::fs::read_link(format!("/proc/{of}/ns/net")).ok();
+        if let Ok(endpoint) = std::env::var("DZ_TEST_CLICKHOUSE") && network("thread-self") == network("self") {
             return Some(Self { endpoint, database, front: None });
         }
         let dir = tempfile::tempdir().unwrap();
