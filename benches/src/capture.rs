@@ -11,7 +11,7 @@ use dz_actors::Sender;
 use dz_runtime::cpus;
 use dz_storage::Found;
 use dz_wire::packet::Udp;
-use dz_wire::synth::{GROUP, Plan, Publisher};
+use dz_wire::synth::{GROUP, OTHER_SOURCE_ADDR, Plan, Publisher};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -45,10 +45,10 @@ impl Traffic {
         Self { frames, count }
     }
 
-    /// As fast as one CPU can. Returns datagrams a second.
-    fn send(&self) -> anyhow::Result<f64> {
+    /// As fast as the first CPU can, or the last. Returns datagrams a second.
+    fn send(&self, on_last_cpu: bool) -> anyhow::Result<f64> {
         let allowed = cpus::allowed()?;
-        cpus::pin(&allowed[..1])?;
+        cpus::pin(&[allowed[if on_last_cpu { allowed.len() - 1 } else { 0 }]])?;
         let (mut sender, started) = (Sender::open("pub0")?, Instant::now());
         let mut frames = self.frames.chunks(self.frames.len() / self.count as usize);
         frames.try_for_each(|frame| sender.frame(frame, &[]))?;
@@ -133,7 +133,7 @@ struct Cost {
 /// Also returns the objects' size over that of `zstd -3` on their content.
 fn ours(dir: &Path, traffic: &Traffic) -> anyhow::Result<(Cost, f64)> {
     let (before, mut recorder) = (children_ns(), Running::recorder(dir, 1, None)?);
-    let rate = traffic.send()?;
+    let rate = traffic.send(false)?;
     sleep(Duration::from_millis(1200));
     let afterwards = threads_ns(recorder.0.id(), &["compressor", "hasher", "manifest"])?;
     let to_disk = threads_ns(recorder.0.id(), &[""])? - afterwards;
@@ -162,7 +162,7 @@ fn tcpdump(dir: &Path, traffic: &Traffic) -> anyhow::Result<Cost> {
         "tcpdump -i sub0 -p -Z root -B 65536 --time-stamp-precision nano -w peer.pcap udp and dst host {GROUP}"
     );
     let (before, mut peer) = (children_ns(), Running::start(dir, &line, "listening on")?);
-    let rate = traffic.send()?;
+    let rate = traffic.send(false)?;
     sleep(Duration::from_millis(1200));
     let said = peer.stop()?;
     let captured =
@@ -220,10 +220,21 @@ pub fn against_tcpdump(bench: &Bench) -> anyhow::Result<()> {
 pub fn inline(bench: &Bench) -> anyhow::Result<()> {
     let run = |endpoint: &str| {
         let (traffic, dir) = (Traffic::of(bench.plan(1)), bench.scratch()?);
+        let more = Traffic::of(Plan {
+            source_addr: OTHER_SOURCE_ADDR,
+            count: traffic.count / 3,
+            ..bench.plan(1)
+        });
         let destination = format!("[clickhouse]\nendpoint = \"{endpoint}\"\ndatabase = \"d\"\n");
         let (before, mut recorder) =
             (children_ns(), Running::recorder(dir.path(), 1, Some(&destination))?);
-        let (rate, said) = (traffic.send()?, recorder.stop()?);
+        // One CPU cannot offer enough, so a second publisher shares the recorder's.
+        let (started, sent) = (Instant::now(), (traffic.count + more.count) as f64);
+        std::thread::scope(|scope| {
+            let second = scope.spawn(|| more.send(true));
+            traffic.send(false).and(second.join().expect("sending does not panic"))
+        })?;
+        let (rate, said) = (sent / started.elapsed().as_secs_f64(), recorder.stop()?);
         let derived = said
             .split(" datagrams derived")
             .next()
@@ -232,12 +243,7 @@ pub fn inline(bench: &Bench) -> anyhow::Result<()> {
         let files = std::fs::read_dir(dir.path().join("spool/f0"))?
             .filter_map(|it| it.ok()?.metadata().ok());
         let spooled = files.map(|it| it.len()).sum::<u64>() as f64;
-        anyhow::Ok([
-            rate,
-            (children_ns() - before) / derived,
-            traffic.count as f64 - derived,
-            spooled / derived,
-        ])
+        anyhow::Ok([rate, (children_ns() - before) / derived, sent - derived, spooled / derived])
     };
     let endpoint = crate::offline::discarding_server()?;
     let runs: Vec<_> = (0..bench.runs).map(|_| run(&endpoint)).collect::<anyhow::Result<_>>()?;

@@ -52,7 +52,9 @@ impl Args {
             live::record(networks, &mut publisher, &self.out)
         });
         if let Err(why) = live {
-            say(&format!("Nothing can be recorded live here, so this runs from files instead: {why:#}"));
+            say(&format!(
+                "Nothing can be recorded live here, so this runs from files instead: {why:#}"
+            ));
             prepare(&self.out)?;
             publisher = Publisher::new(plan);
             write_files(&mut publisher, &self.out)?;

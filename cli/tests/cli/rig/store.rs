@@ -30,7 +30,9 @@ impl Store {
         let database = format!("dz_test_{:x}", fastrand::u64(..));
         // From a private network, no other server can be reached.
         let network = |of: &str| std::fs::read_link(format!("/proc/{of}/ns/net")).ok();
-        if let Ok(endpoint) = std::env::var("DZ_TEST_CLICKHOUSE") && network("thread-self") == network("self") {
+        if let Ok(endpoint) = std::env::var("DZ_TEST_CLICKHOUSE")
+            && network("thread-self") == network("self")
+        {
             return Some(Self { endpoint, database, front: None });
         }
         let dir = tempfile::tempdir().unwrap();
