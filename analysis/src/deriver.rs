@@ -5,18 +5,33 @@ use dz_wire::{ChannelInstance, Datagram, Ending, Identity, Note, Observer};
 use serde::{Deserialize, Serialize};
 
 use crate::loss::{Findings, LossFold, Opening};
+use crate::market::{Listener, MarketFold, MarketRows, Refusal};
 
 /// Small enough to stay in cache until it is encoded.
-const BATCH_ROWS: usize = 8192;
+pub(crate) const BATCH_ROWS: usize = 8192;
 /// Gaps wait for the object's end, which may show that it was filtered. So many cannot.
 const GAPS_HELD: usize = 65_536;
 /// Arrivals with one stamp that are compared with each other.
 const SAME_STAMP_MAX: usize = 64;
 
+/// How to derive a feed's market data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MarketData {
+    /// Unset takes every feed that a magic names.
+    pub magic: Option<u16>,
+    /// Each level or order of a snapshot gets an `event` too.
+    pub snapshot_levels: bool,
+}
+
+/// How many there were of each [`Refusal`].
+pub type Refusals = [u64; <Refusal as strum::EnumCount>::COUNT];
+
 /// All that carries from one object to the next. Serialise it in between to carry on later.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Deriver {
     loss: LossFold,
+    #[serde(default)]
+    market: Option<(MarketData, MarketFold)>,
     copies: Copies,
     /// Of the latest object.
     origin: Origin,
@@ -51,19 +66,34 @@ impl Copies {
 pub struct Deriving<'a, F> {
     deriver: &'a mut Deriver,
     datagrams: Rows,
-    emit: F,
+    rows: MarketRows<F>,
 }
 
 impl Deriver {
+    /// From the next object on, also derives market data, or no longer does.
+    pub fn set_market_data(&mut self, wanted: Option<MarketData>) {
+        let fold =
+            self.market.take().filter(|(had, _)| wanted.is_some_and(|it| it.magic == had.magic));
+        self.market = wanted.map(|it| (it, fold.map(|(_, fold)| fold).unwrap_or_default()));
+    }
+
+    fn rows<F: FnMut(&Rows)>(&self, emit: F) -> MarketRows<F> {
+        let snapshot_levels = self.market.as_ref().is_some_and(|(how, _)| how.snapshot_levels);
+        MarketRows::new(self.origin.clone(), snapshot_levels, emit)
+    }
+
     pub fn open<F: FnMut(&Rows)>(
         &mut self,
         opening: &Opening,
         origin: Origin,
         emit: F,
     ) -> Deriving<'_, F> {
-        self.loss.open(opening);
         self.origin = origin;
-        Deriving { deriver: self, datagrams: Rows::new::<DatagramRow<'_>>(), emit }
+        let (breaks, mut rows) = (self.loss.open(opening), self.rows(emit));
+        if let Some((_, market)) = self.market.as_mut().filter(|_| breaks) {
+            market.blind(0, &mut rows);
+        }
+        Deriving { deriver: self, datagrams: Rows::new::<DatagramRow<'_>>(), rows }
     }
 
     /// Between objects. Its count goes to the next.
@@ -78,9 +108,13 @@ impl Deriver {
     }
 
     /// Between objects: the input has ended, so every gap closes.
-    pub fn finish(&mut self, mut emit: impl FnMut(&Rows)) {
+    pub fn finish(&mut self, emit: impl FnMut(&Rows)) -> Refusals {
+        let mut rows = self.rows(emit);
+        self.market.iter_mut().for_each(|(_, market)| market.finish(&mut rows));
+        rows.flush();
         self.loss.finish();
-        emit_findings(&mut self.loss.findings, &self.origin, &mut emit);
+        emit_findings(&mut self.loss.findings, &self.origin, &mut rows.emit);
+        rows.refusals
     }
 
     /// Who recorded the latest object, if there has been one.
@@ -110,21 +144,24 @@ impl<F: FnMut(&Rows)> Deriving<'_, F> {
         let Deriver { loss, origin, .. } = &mut *self.deriver;
         if self.datagrams.len > 0 {
             self.datagrams.seal::<DatagramRow<'_>>(origin);
-            (self.emit)(&self.datagrams);
+            (self.rows.emit)(&self.datagrams);
             self.datagrams.clear();
         }
         let findings = &mut loss.findings;
         if findings.gaps.len() + findings.runs.len() + findings.eras.len() > GAPS_HELD {
-            emit_findings(findings, origin, &mut self.emit);
+            emit_findings(findings, origin, &mut self.rows.emit);
         }
     }
 
     /// Emits the rest of the object's rows.
-    pub fn close(mut self) {
+    pub fn close(mut self) -> Refusals {
         self.flush();
-        let Deriver { loss, origin, .. } = self.deriver;
+        let Deriver { loss, market, origin, .. } = self.deriver;
+        market.iter_mut().for_each(|(_, market)| market.close(&mut self.rows));
+        self.rows.flush();
         loss.close();
-        emit_findings(&mut loss.findings, origin, &mut self.emit);
+        emit_findings(&mut loss.findings, origin, &mut self.rows.emit);
+        self.rows.refusals
     }
 }
 
@@ -133,6 +170,14 @@ impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
     fn datagram(&mut self, datagram: &Datagram<'_>) {
         let Some((instance, header)) = datagram.sequenced() else { return };
         let ChannelInstance { source_addr, channel_id, dst_port } = instance;
+        let (feed, shared) = self.deriver.loss.take(datagram, header);
+        match &mut self.deriver.market {
+            Some((how, _)) if how.magic.is_some_and(|magic| magic != header.magic()) => {
+                self.rows.refuse(Refusal::ForeignMagic)
+            }
+            Some((_, market)) => market.take(datagram, header, (feed, shared), &mut self.rows),
+            None => {}
+        }
         self.datagrams.push(&DatagramRow {
             recv_ts: Time(datagram.recv_ns),
             send_ts: Time(header.send_ns()),
@@ -140,7 +185,7 @@ impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
             source_addr,
             channel_id,
             dst_port,
-            feed: self.deriver.loss.take(datagram, header),
+            feed,
             port_role: datagram.role,
             group_addr: *datagram.dst.ip(),
             sequence_number: header.sequence(),
@@ -157,6 +202,10 @@ impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
 
     fn note(&mut self, note: &Note) {
         self.deriver.loss.note(note);
+        if let Some(((_, market), from_ns)) = self.deriver.market.as_mut().zip(note.blind_from_ns())
+        {
+            market.blind(from_ns, &mut self.rows);
+        }
     }
 
     fn end(&mut self, ending: Ending) {

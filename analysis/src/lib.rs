@@ -19,5 +19,6 @@
 pub mod cross_site;
 mod deriver;
 pub mod loss;
+pub mod market;
 
-pub use deriver::{Deriver, Deriving};
+pub use deriver::{Deriver, Deriving, MarketData, Refusals};

@@ -18,6 +18,7 @@ enum Suite {
     Idle,
     Inline,
     Offline,
+    Market,
 }
 
 /// Each figure is the median of paired runs. All traffic stays in a private network.
@@ -67,6 +68,9 @@ fn main() -> anyhow::Result<()> {
     }
     if wanted(Suite::Offline) {
         offline::against_zstd(&bench)?;
+    }
+    if wanted(Suite::Market) {
+        offline::market_data(&bench)?;
     }
     Ok(())
 }

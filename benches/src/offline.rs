@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 
 use dz_storage::{ArchiveWriter, ObjectHeader};
-use dz_wire::Datagram;
-use dz_wire::synth::{Fault, Plan, Publisher};
+use dz_wire::synth::{Fault, Plan, Publisher, Venue, VenuePlan};
+use dz_wire::{Datagram, Feed};
 
 use crate::measure::{binary, median, shell};
 use crate::{Bench, SIZES};
@@ -60,6 +60,46 @@ pub fn against_zstd(bench: &Bench) -> anyhow::Result<()> {
                 median(&runs, |it| it.0 / it.1)
             );
         }
+    }
+    Ok(())
+}
+
+pub fn market_data(bench: &Bench) -> anyhow::Result<()> {
+    println!(
+        "\n| Feed | `book`, million messages a CPU second | `rows --market-data` |\n|---|---|---|"
+    );
+    let recorder = binary("dz-recorder").display().to_string();
+    for feed in [Feed::TopOfBook, Feed::MarketByPrice, Feed::MarketByOrder] {
+        let (dir, plan) = (
+            bench.scratch()?,
+            VenuePlan {
+                instruments: 200,
+                depth: 500,
+                snapshot_every: 1000,
+                ..VenuePlan::new(feed, fastrand::u64(..))
+            },
+        );
+        let (mut venue, mut messages) = (Venue::new(plan), 0);
+        let mut archive =
+            ArchiveWriter::new(&dir.path().join("objects"), ObjectHeader::synthetic("ams"))?;
+        while messages < bench.mebibytes * 5000 {
+            let datagram = venue.next_datagram();
+            messages +=
+                datagram.sequenced().map_or(0, |(_, header)| u64::from(header.message_count()));
+            archive.datagram(&datagram)?;
+        }
+        archive.rotate()?;
+        let rate = |command| {
+            let runs: Vec<_> = (0..bench.runs)
+                .map(|_| shell(dir.path(), &format!("{recorder} {command}")))
+                .collect::<anyhow::Result<_>>()?;
+            anyhow::Ok(messages as f64 * 1e3 / median(&runs, |it| *it))
+        };
+        println!(
+            "| {feed} | {:.1} | {:.1} |",
+            rate("book objects")?,
+            rate("rows objects --market-data --out tables")?
+        );
     }
     Ok(())
 }

@@ -115,5 +115,12 @@ fn summary(settings: &LoadSettings, destination: String) -> Vec<String> {
         Some(destination),
         Some(format!("metrics={metrics_addr}")),
     ];
-    lines.into_iter().flatten().collect()
+    let market_data = settings.market_data.iter().map(|(feed, how)| {
+        let levels = if how.snapshot_levels { "persisted" } else { "consumed" };
+        format!(
+            "market_data feed={feed} magic={:#06x} snapshot_levels={levels}",
+            how.magic.unwrap_or(0)
+        )
+    });
+    lines.into_iter().flatten().chain(market_data).collect()
 }

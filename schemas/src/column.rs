@@ -26,6 +26,16 @@ pub enum Type {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time(pub u64);
 
+/// An address, where a row needs a default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Addr(u32);
+
+impl From<Ipv4Addr> for Addr {
+    fn from(address: Ipv4Addr) -> Self {
+        Self(address.to_bits())
+    }
+}
+
 /// Which of its members are used depends on the column's [`Type`]. None holds a null.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Column {
@@ -164,6 +174,7 @@ texts! {
     Option<DropScope>: Type::Label, it => it.map_or("", Into::into);
     crate::Derivation: Type::Label, it => it.into();
     crate::Reason: Type::Label, it => it.into();
+    crate::Uncertainty: Type::Label, it => it.into();
     crate::Verdict: Type::Label, it => it.into();
 }
 
@@ -173,6 +184,15 @@ impl Field for Ipv4Addr {
     #[inline]
     fn push(&self, column: &mut Column) {
         column.push_run(self.to_bits(), 1);
+    }
+}
+
+impl Field for Addr {
+    const TYPE: Type = Type::Addr;
+
+    #[inline]
+    fn push(&self, column: &mut Column) {
+        column.push_run(self.0, 1);
     }
 }
 

@@ -6,7 +6,11 @@ use crate::{ColumnSpec, TABLES, Table, Type, Version};
 
 /// The column that marks a retraction. Reading with `FINAL` leaves such rows out.
 pub const RETRACTED: &str = "retracted";
-const VIEWS: [&str; 2] = [include_str!("../sql/eras.sql"), include_str!("../sql/cross_site.sql")];
+const VIEWS: [&str; 3] = [
+    include_str!("../sql/eras.sql"),
+    include_str!("../sql/cross_site.sql"),
+    include_str!("../sql/races.sql"),
+];
 
 /// Where the schema goes.
 #[derive(Clone, Debug)]
@@ -81,6 +85,7 @@ impl Table {
     pub(crate) fn engine_arguments(&self) -> &'static str {
         match self.version {
             Version::Same => "",
+            Version::LastSeen => "last_seen_ts",
             Version::Retractable => "loaded_ts, retracted",
         }
     }

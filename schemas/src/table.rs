@@ -24,6 +24,8 @@ pub struct Origin {
     pub site: Arc<str>,
     pub recorder: Arc<str>,
     pub env: Arc<str>,
+    /// `<site>/<recorder>`.
+    pub observation: Arc<str>,
     pub segment_seq: u64,
     pub drop_scope: Option<DropScope>,
     pub roles_joined: Vec<(PortRole, Ipv4Addr, u16)>,
@@ -40,11 +42,13 @@ impl Origin {
     pub fn of(identity: &Identity, derivation: Derivation) -> Self {
         let Identity { site, recorder, env, build_version, build_commit, config_hash } =
             identity.clone();
+        let observation = format!("{site}/{recorder}").into();
         let (site, recorder, env) = (site.into(), recorder.into(), env.into());
         Self {
             site,
             recorder,
             env,
+            observation,
             derivation,
             build_version,
             build_commit,
@@ -78,6 +82,8 @@ pub enum Version {
     Same,
     /// The one loaded last, which may be a retraction.
     Retractable,
+    /// The one with the greatest `last_seen_ts`.
+    LastSeen,
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -36,6 +36,9 @@ pub struct Derived {
     /// Digests of the state that it was derived from and of the state that it left.
     pub from_state: String,
     pub state: String,
+    /// What was derived besides the transport tables.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub recipe: String,
     /// The name of its receipt.
     pub receipt: String,
 }

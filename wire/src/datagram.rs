@@ -13,6 +13,7 @@ use crate::{HEADER_LEN, Header};
     Clone,
     Copy,
     Debug,
+    Default,
     PartialEq,
     Eq,
     PartialOrd,
@@ -27,6 +28,7 @@ use crate::{HEADER_LEN, Header};
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum PortRole {
+    #[default]
     Mktdata,
     Refdata,
     Snapshot,
@@ -47,9 +49,22 @@ impl PortRole {
 }
 
 /// Who read the clock when a datagram arrived.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, IntoStaticStr)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    IntoStaticStr,
+)]
 #[strum(serialize_all = "kebab-case")]
 pub enum StampKind {
+    #[default]
     KernelSoftware,
     ApplicationFallback,
 }

@@ -5,6 +5,7 @@ mod datagram;
 mod feed;
 mod header;
 mod loss;
+pub mod message;
 pub mod packet;
 mod reassembly;
 pub mod sequence;

@@ -97,8 +97,8 @@ pub struct SpanKey {
 
 /// A statement placed among the datagrams.
 ///
-/// Its position is the evidence, since stamps can run backwards. Only interface drops, which
-/// are polled, are placed by their times.
+/// Its position is the evidence, since stamps can run backwards. Only what is noticed late, such
+/// as interface drops, is placed by its times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Note {
     /// A loss lies between here and the next [`Note::Loss`] with this key.
@@ -116,6 +116,12 @@ impl Note {
             Self::Opens { at_ns, .. } | Self::Doubt { at_ns } => at_ns,
             Self::Loss { loss, .. } => loss.to_ns,
         }
+    }
+
+    /// When the blindness began, if this opens or ends a blind interval.
+    pub fn blind_from_ns(&self) -> Option<u64> {
+        let from_ns = if let Self::Loss { loss, .. } = self { loss.from_ns } else { self.at_ns() };
+        self.key().filter(|key| key.cause == Cause::Blind).map(|_| from_ns)
     }
 
     pub fn key(&self) -> Option<SpanKey> {

@@ -19,7 +19,7 @@ use super::ring::{Ring, RingSocket};
 use super::ring_intake::RingIntake;
 use super::socket_intake::{Port, SocketIntake};
 use super::sockets::Member;
-use super::tap::{Event, Intake};
+use super::tap::{Event, Intake, Outage};
 use super::{Now, Tap, TapReport, filter};
 use crate::health::Health;
 use crate::{CaptureMode, CaptureSettings, FeedSettings, lock};
@@ -261,11 +261,17 @@ impl Link {
     }
 
     fn detach(&mut self) {
-        let Some(Attachment { device, rings, seen_ns, .. }) = self.attachment.take() else {
+        let Some(Attachment { device, rings, members, seen_ns, .. }) = self.attachment.take()
+        else {
             return;
         };
         self.report.joined.store(false, Relaxed);
-        self.tell_all(|| Event::Detached { seen_ns });
+        // If the device comes back they receive again, and would repeat what their successors get.
+        rings.iter().for_each(|ring| drop(ring.set_filter(filter::reject_all())));
+        members.iter().for_each(|member| drop(member.leave()));
+        let is_ongoing =
+            self.netlink.by_index(device.index).is_ok_and(|now| now.is_none_or(|it| !it.is_up()));
+        self.tell_all(|| Event::Detached(Outage { seen_ns, is_ongoing }));
         self.retired.extend(rings.into_iter().map(|ring| ring as Arc<dyn Any + Send + Sync>));
         tracing::warn!("feed {}: {} is down or gone; waiting for it", self.feed.spec, device.name);
     }
@@ -276,7 +282,10 @@ impl Link {
         let flapped = device.carrier_changes != attachment.device.carrier_changes;
         let seen_ns = attachment.seen_ns;
         if attachment.has_carrier && (flapped || !device.has_carrier()) {
-            attachment.has_carrier = !self.tell_all(|| Event::CarrierLost { seen_ns });
+            let only_change =
+                device.carrier_changes.wrapping_sub(attachment.device.carrier_changes) <= 1;
+            let outage = Outage { seen_ns, is_ongoing: only_change && !device.has_carrier() };
+            attachment.has_carrier = !self.tell_all(|| Event::CarrierLost(outage));
         }
         if !attachment.has_carrier && device.has_carrier() {
             attachment.has_carrier = self.tell_all(|| Event::CarrierBack { at_ns: now.wall_ns });

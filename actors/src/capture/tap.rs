@@ -36,18 +36,34 @@ pub(super) enum Event {
         local_addr: Option<Ipv4Addr>,
         at_ns: u64,
     },
-    /// The device is gone or down. It was last seen working at `seen_ns`.
-    Detached {
-        seen_ns: u64,
-    },
-    CarrierLost {
-        seen_ns: u64,
-    },
+    /// The device is gone or down.
+    Detached(Outage),
+    CarrierLost(Outage),
     CarrierBack {
         at_ns: u64,
     },
     Mtu(u32),
     InterfaceDrops(Loss),
+}
+
+/// When sight was lost, as far as the link can tell.
+#[derive(Clone, Copy)]
+pub(super) struct Outage {
+    /// The device was last seen working.
+    pub seen_ns: u64,
+    /// It was still on when it was noticed, so every packet so far came before it. Otherwise some
+    /// may have come after.
+    pub is_ongoing: bool,
+}
+
+impl Outage {
+    fn since(seen_ns: u64) -> Self {
+        Self { seen_ns, is_ongoing: true }
+    }
+
+    fn began_ns(self, latest_packet_ns: u64) -> u64 {
+        if self.is_ongoing { self.seen_ns.max(latest_packet_ns) } else { self.seen_ns }
+    }
 }
 
 /// A tap as others see it. The tap only ever tries the lock.
@@ -140,7 +156,7 @@ pub(crate) struct Tap {
     deferred: Option<Event>,
     intake: Option<Box<Intake>>,
     /// The intake takes nothing new: since when, and when sight was lost.
-    retiring: Option<(Instant, u64)>,
+    retiring: Option<(Instant, Outage)>,
     /// Packets handed on when the request to stop came.
     stopping: Option<u64>,
     /// Rises whenever [`Self::descriptors`] would change.
@@ -243,7 +259,7 @@ impl Tap {
     pub fn stop(&mut self, now: Now) {
         if self.stopping.is_none() {
             self.stopping = Some(self.account.packets);
-            self.retire(now.wall_ns, now);
+            self.retire(Outage::since(now.wall_ns), now);
         }
     }
 
@@ -251,7 +267,7 @@ impl Tap {
         self.stopping.is_some() && self.intake.is_none() && self.account.debts.is_empty()
     }
 
-    fn retire(&mut self, seen_ns: u64, now: Now) {
+    fn retire(&mut self, outage: Outage, now: Now) {
         // On a device that is gone these can fail, and nothing can arrive anyway.
         match self.intake.as_deref() {
             Some(Intake::Ring(intake)) => {
@@ -262,7 +278,7 @@ impl Tap {
             }
             None => return,
         }
-        self.retiring.get_or_insert((now.instant, seen_ns));
+        self.retiring.get_or_insert((now.instant, outage));
     }
 
     /// Moves what is waiting into `sink`.
@@ -292,11 +308,11 @@ impl Tap {
             }
             _ => false,
         };
-        if let Some((_, seen_ns)) = self.retiring.take_if(|_| finished_retiring) {
+        if let Some((_, outage)) = self.retiring.take_if(|_| finished_retiring) {
             (self.intake, self.generation) = (None, self.generation + 1);
             // A stop is followed by the next run's declaration, not by this one's.
             if self.stopping.is_none() {
-                self.blind_from(seen_ns.max(self.account.latest_ns));
+                self.blind_from(outage.began_ns(self.account.latest_ns));
             }
         }
 
@@ -319,7 +335,7 @@ impl Tap {
         match event {
             // The message that the previous device had gone was dropped.
             Event::Attached { .. } if self.intake.is_some() => {
-                self.retire(0, now);
+                self.retire(Outage::since(0), now);
                 return Some(event);
             }
             Event::Attached { framing, local_addr, .. }
@@ -331,11 +347,11 @@ impl Tap {
                 (self.intake, self.generation) = (Some(intake), self.generation + 1);
                 self.sighted(at_ns, now);
                 if self.stopping.is_some() {
-                    self.retire(now.wall_ns, now);
+                    self.retire(Outage::since(now.wall_ns), now);
                 }
             }
-            Event::Detached { seen_ns } => self.retire(seen_ns, now),
-            Event::CarrierLost { seen_ns } => self.blind_from(seen_ns.max(self.account.latest_ns)),
+            Event::Detached(outage) => self.retire(outage, now),
+            Event::CarrierLost(outage) => self.blind_from(outage.began_ns(self.account.latest_ns)),
             Event::CarrierBack { at_ns } => self.sighted(at_ns, now),
             Event::Mtu(mtu) => {
                 if let Some(Intake::Ring(intake)) = self.intake.as_deref_mut() {

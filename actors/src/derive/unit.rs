@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dz_analysis::Deriver;
+use dz_analysis::{Deriver, Refusals};
 use dz_schemas::{Rows, Version};
 use dz_sinks::{Block, RowSink, UnitWriter};
 use dz_storage::{Input, ReadError};
@@ -52,12 +52,14 @@ pub struct Totals {
     /// By table.
     pub rows: BTreeMap<&'static str, u64>,
     pub bytes: u64,
+    pub refusals: Refusals,
 }
 
 impl Totals {
     pub fn add(&mut self, other: &Self) {
         other.rows.iter().for_each(|(table, rows)| *self.rows.entry(table).or_default() += rows);
         self.bytes += other.bytes;
+        self.refusals.iter_mut().zip(other.refusals).for_each(|(total, more)| *total += more);
     }
 }
 
@@ -105,8 +107,13 @@ impl<'a> Unit<'a> {
         let mut deriving =
             deriver.open(&opened.opening, opened.origin.clone(), |rows| self.write(rows));
         let outcome = opened.file.drain(&mut deriving);
-        deriving.close();
+        self.totals.refusals = deriving.close();
         outcome
+    }
+
+    /// Derives what the end of the input brings.
+    pub fn derive_tail(&mut self, deriver: &mut Deriver) {
+        self.totals.refusals = deriver.finish(|rows| self.write(rows));
     }
 
     pub fn finish(mut self) -> anyhow::Result<Totals> {

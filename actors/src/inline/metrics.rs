@@ -1,7 +1,7 @@
 //! The `dz_recorder_inline_*` families, and the same facts for `/status`.
 
 use dz_runtime::wall_ns;
-use dz_schemas::TABLES;
+use dz_schemas::TRANSPORT_TABLES;
 use serde_json::{Value, json};
 
 use super::InlineFeed;
@@ -24,7 +24,7 @@ pub(crate) fn render(out: &mut Exposition, labels: &Labels, feed: &InlineFeed, d
     ] {
         out.count(family, labels, value);
     }
-    for table in TABLES {
+    for table in TRANSPORT_TABLES {
         let rows = report.rows.rows.get(table.name).copied().unwrap_or(0);
         out.count(("inline_rows_derived_total", "Rows derived, by table."), &labels.with("grain", table.name), rows);
     }

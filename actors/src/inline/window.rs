@@ -147,7 +147,7 @@ impl Windows {
                 Next::Nothing if idle_since.elapsed() < self.settings.window_interval => continue,
                 Next::Nothing => lock(&self.feed.report).empty += 1,
                 Next::End => {
-                    self.between_windows(&mut deriver, |it, emit| it.finish(emit));
+                    self.between_windows(&mut deriver, |it, emit| _ = it.finish(emit));
                     return Ok(());
                 }
             }

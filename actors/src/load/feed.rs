@@ -10,7 +10,7 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Context as _;
-use dz_analysis::Deriver;
+use dz_analysis::{Deriver, MarketData};
 use dz_runtime::Context;
 use dz_schemas::Rows;
 use dz_storage::ledger::{Derived, Entry};
@@ -129,13 +129,27 @@ impl Load {
         let own = self.outbox.last_entry(feed, (Included(order), Included(order)));
         let own = own.filter(|it| it.id() == (object_key.clone(), sha256.to_ascii_lowercase()));
         match own.and_then(|entry| entry.derived) {
+            Some(own) if own.recipe != self.recipe(feed) && !self.recipe(feed).is_empty() => true,
             Some(own) => {
                 self.derived_before(feed, Some(order)).is_some_and(|it| it.state != own.from_state)
             }
+            None if !self.recipe(feed).is_empty() => true,
             None => {
                 self.outbox.ledger().is_some_and(|ledger| ledger.get(object_key, sha256).is_none())
             }
         }
+    }
+
+    /// What is derived of a feed besides the transport tables. A new one is derived of every object.
+    pub(super) fn recipe(&self, feed: &str) -> String {
+        let describe = |it: &MarketData| {
+            format!(
+                "market_data magic={:#06x} snapshot_levels={}",
+                it.magic.unwrap_or(0),
+                it.snapshot_levels
+            )
+        };
+        self.settings.market_data.get(feed).map(describe).unwrap_or_default()
     }
 
     fn derived_before(&self, feed: &str, order: Option<(u64, u64)>) -> Option<Derived> {
@@ -220,6 +234,8 @@ impl Turn<'_> {
         let mut unit = Unit::new(&*outbox.sink, &names.object(input), &post);
         let (State { mut deriver, decoder }, from_state) = self.cursor.state.clone();
         let missed = missed_before(&deriver, manifest);
+        let market_data = load.settings.market_data.get(&self.feed).copied();
+        deriver.set_market_data(market_data);
         opened.file.decoder = decoder;
         unit.derive(&mut deriver, &mut opened).map_err(VerifyError::from)?;
 
@@ -253,7 +269,13 @@ impl Turn<'_> {
         }
 
         let superseded = earlier.filter(|it| it.receipt != name).zip(outbox.receipts.as_ref());
-        let derived = Derived { order, from_state, state: state.clone(), receipt: name };
+        let derived = Derived {
+            order,
+            from_state,
+            state: state.clone(),
+            recipe: load.recipe(&self.feed),
+            receipt: name,
+        };
         let entry = Entry::new(&manifest.object_key, &manifest.sha256, &self.feed);
         outbox.commit(Commit {
             before: self.take_tails(load),
@@ -292,7 +314,7 @@ impl Turn<'_> {
         let post = |blocks| outbox.post(blocks);
         let mut unit =
             Unit::new(&*outbox.sink, &UnitNames::of(&identity, Some(&self.feed)).tail(), &post);
-        deriver.clone().finish(|rows| unit.write(rows));
+        unit.derive_tail(&mut deriver.clone());
         let receipt = Receipt { keys: std::mem::take(&mut unit.keys), ..Default::default() };
         self.retract(&mut unit, &receipt.keys, &[], true);
         // Written first, so that whatever reaches the sink can be retracted after a crash.

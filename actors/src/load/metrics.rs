@@ -57,7 +57,9 @@ impl Report {
 pub(super) fn render(load: &Load) -> String {
     let (mut out, outbox) = (Exposition::new("dz_loader_"), &load.outbox);
     let host = Labels::default().with("site", &load.settings.site).with("recorder", &load.settings.recorder);
-    let ((unloaded, oldest_ns), held, posted) = (load.work.lag(outbox), outbox.held().len(), outbox.progress());
+    let ((unloaded, oldest_ns), held, posted) = (load.lag(false), outbox.held().len(), outbox.progress());
+    let (market_unloaded, market_oldest_ns) = load.lag(true);
+    let age = |end_ns: Option<u64>| seconds(end_ns.map_or(0, |it| wall_ns().saturating_sub(it)));
     let (entries, report) = (outbox.ledger().map_or(0, |it| it.entries().len()), lock(&load.report));
     for (family, value) in [
         (("objects_loaded_total", "Objects recorded in the ledger."), posted.entries),
@@ -80,6 +82,9 @@ pub(super) fn render(load: &Load) -> String {
         let rows = posted.totals.rows.get(table.name).copied().unwrap_or(0);
         out.count(("rows_written_total", "Rows that the sink has acknowledged, by table."), &host.with("grain", table.name), rows);
     }
+    for (reason, count) in dz_analysis::market::Refusal::iter().zip(posted.totals.refusals) {
+        out.count(("market_data_refused_total", "Datagrams, messages and snapshots that were not used as they stood."), &host.with("reason", <&str>::from(reason)), count);
+    }
     let last_error_ns = report.last_fault_ns.max(posted.last_failure.map_or(0, |(at_ns, _)| at_ns));
     for (family, value) in [
         (("last_error_timestamp_seconds", "Time of the latest failure; 0 if there was none."), seconds(last_error_ns)),
@@ -88,7 +93,9 @@ pub(super) fn render(load: &Load) -> String {
         (("unloaded_objects", "This host's objects that wait to be loaded, held ones included."), unloaded as f64),
         (("held_objects", "Objects that are derived and not yet acknowledged."), held as f64),
         (("damaged_objects", "Objects that are left out because they are damaged."), report.damaged as f64),
-        (("oldest_unloaded_age_seconds", "Time since the end of the oldest object that waits; 0 if none does."), seconds(oldest_ns.map_or(0, |it| wall_ns().saturating_sub(it)))),
+        (("oldest_unloaded_age_seconds", "Time since the end of the oldest object that waits; 0 if none does."), age(oldest_ns)),
+        (("market_data_unloaded_objects", "Objects of [[market_data]] feeds that lack those rows."), market_unloaded as f64),
+        (("market_data_oldest_unloaded_age_seconds", "Time since the end of the oldest of those; 0 if there is none."), age(market_oldest_ns)),
         (("ledger_entries", "Objects in the ledger."), entries as f64),
         (("scanned_feeds_without_objects", "Entries of loader.feeds that have no directory."), report.absent_feeds as f64),
     ] {

@@ -43,6 +43,8 @@ pub struct LoadSettings {
     pub max_objects_per_pass: usize,
     /// Objects to derive again although they are loaded.
     pub reload: Option<Hold>,
+    /// By feed.
+    pub market_data: std::collections::BTreeMap<String, dz_analysis::MarketData>,
     pub metrics_addr: SocketAddr,
 }
 
@@ -132,7 +134,7 @@ impl Loader {
         load.work.close();
         self.supervisor.shut_down(|_| Instant::now() + Duration::from_secs(86_400));
         scan::compact(load);
-        let (unloaded, _) = load.work.lag(&load.outbox);
+        let (unloaded, _) = load.lag(false);
         let (posted, report) = (load.outbox.progress(), lock(&load.report));
         let restarts: u64 = actors.iter().map(|actor| actor.restarts()).sum();
         LoadSummary {

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
+use dz_storage::ledger::Entry;
 use dz_storage::{Input, Manifest};
 
+use super::Load;
 use super::feed::Cursor;
-use super::poster::Outbox;
 use crate::lock;
 
 /// One of this host's objects, as long as its files stay the same.
@@ -130,18 +131,27 @@ impl Work {
     pub fn objects(&self) -> Vec<Arc<Object>> {
         lock(&self.state).feeds.values().flat_map(|feed| feed.objects.iter().cloned()).collect()
     }
+}
 
-    /// How many objects are not loaded yet, and the least of their end times.
-    pub fn lag(&self, outbox: &Outbox) -> (u64, Option<u64>) {
-        let held: HashSet<_> = outbox.held().into_iter().map(|entry| entry.object_key).collect();
-        let (objects, ledger) = (self.objects(), outbox.ledger());
+impl Load {
+    /// How many objects are not loaded yet, and the least of their end times. With `market_data`,
+    /// of those that lack its rows.
+    pub(super) fn lag(&self, market_data: bool) -> (u64, Option<u64>) {
+        let held: HashSet<_> =
+            self.outbox.held().into_iter().map(|entry| entry.object_key).collect();
+        let (objects, ledger) = (self.work.objects(), self.outbox.ledger());
         let waits = |object: &&Arc<Object>| {
-            let Manifest { object_key, sha256, .. } = object.manifest();
-            let loaded = ledger
-                .as_ref()
-                .map_or(object.derived.load(Relaxed), |it| it.get(object_key, sha256).is_some());
-            !object.passed_over.load(Relaxed)
-                && (!loaded || held.contains(object_key) || object.reload.load(Relaxed))
+            let Manifest { feed, object_key, sha256, .. } = object.manifest();
+            let has_recipe = |entry: &&Entry| {
+                !market_data
+                    || entry.derived.as_ref().is_some_and(|it| it.recipe == self.recipe(feed))
+            };
+            let loaded = ledger.as_ref().map_or(object.derived.load(Relaxed), |it| {
+                it.get(object_key, sha256).filter(has_recipe).is_some()
+            });
+            let counts = !object.passed_over.load(Relaxed)
+                && (!market_data || self.settings.market_data.contains_key(feed));
+            counts && (!loaded || held.contains(object_key) || object.reload.load(Relaxed))
         };
         let ends: Vec<_> =
             objects.iter().filter(waits).map(|object| object.manifest().end_ns).collect();

@@ -15,6 +15,7 @@ const INTERFACE_KEPT_NS: u64 = 600 * SECOND;
 pub(super) const SURPLUS_REACH: u64 = 8;
 /// Likewise for what went unwatched: one swapped pair is enough to put a number there.
 const BLIND_REACH: u64 = 2;
+const BLIND_TIMES_MAX: usize = 64;
 const OPEN_SPANS_MAX: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -53,6 +54,9 @@ pub(super) struct Evidence {
     pub incomplete_from: Option<u64>,
     /// Over time: `left` is of the overruns, and `count` is every drop.
     interface: VecDeque<Supply<()>>,
+    /// The latest blind intervals' times, each with its slot. A short outage can be noticed only
+    /// after the datagrams that followed it.
+    blind_times: VecDeque<((u64, u64), u64)>,
     compacted_len: usize,
 }
 
@@ -83,6 +87,11 @@ impl Evidence {
                 let from = opened.map_or(slot, |at| self.open.swap_remove(at).1);
                 let kind = if loss.cause == Cause::Blind { Kind::Blind } else { Kind::Drops };
                 self.add(kind, (from, slot), loss.capture_drops(), loss.role);
+                if kind == Kind::Blind {
+                    self.blind_times.push_back(((loss.from_ns, loss.to_ns), slot));
+                    self.blind_times
+                        .drain(..self.blind_times.len().saturating_sub(BLIND_TIMES_MAX));
+                }
             }
         }
     }
@@ -145,6 +154,15 @@ impl Evidence {
             .map(|(case, ours)| own_ruling(&spans, &surplus, case.claim, ours, reach))
             .collect();
         self.spans.truncate(closed);
+        for (Case { claim, times_ns, .. }, ruling) in cases.iter().zip(&mut rulings) {
+            let mut declared_since =
+                self.blind_times.iter().rev().take_while(|(_, slot)| *slot > claim.range.1);
+            if declared_since
+                .any(|((from_ns, to_ns), _)| *from_ns < times_ns.1 && times_ns.0 < *to_ns)
+            {
+                ruling.reason = Reason::Blind;
+            }
+        }
 
         // The device may have dropped any of what is missing that we did not.
         let over_time = |(case, ruling): (&Case, &Ruling)| {

@@ -118,8 +118,8 @@ pub struct LossFold {
 }
 
 impl LossFold {
-    /// Call before each object's first datagram.
-    pub fn open(&mut self, opening: &Opening) {
+    /// Call before each object's first datagram. True if the chain breaks here.
+    pub fn open(&mut self, opening: &Opening) -> bool {
         self.reindex();
         let id = opening.chain.as_ref().map(|chain| chain.id.clone());
         let follows = opening.chain.as_ref().is_none_or(|Chain { id, predecessor, .. }| {
@@ -139,6 +139,7 @@ impl LossFold {
         (self.last_segment, self.object, self.opened_slot) = (id, self.object + 1, self.slot());
         (self.feed, self.drop_scope) = (opening.feed.clone(), opening.drop_scope);
         self.totals.start_ns = u64::MAX;
+        self.unwatched_slot == self.slot()
     }
 
     /// Call after each object's last datagram. Gaps that are still open stay open.
@@ -200,9 +201,9 @@ impl LossFold {
         Moment { now_ns, object, unwatched_slot, watched_long }
     }
 
-    /// Takes an arrival, and returns the name of its feed.
+    /// Takes an arrival. Returns the name of its feed, and whether its channel's ports share a counter.
     #[inline(always)]
-    pub fn take(&mut self, datagram: &Datagram<'_>, header: Header<'_>) -> &str {
+    pub fn take(&mut self, datagram: &Datagram<'_>, header: Header<'_>) -> (&str, bool) {
         let recv_ns = datagram.recv_ns;
         self.now_ns = self.now_ns.max(recv_ns);
         if recv_ns >= self.next_check_ns || is_due(recv_ns, self.now_ns) {
@@ -223,7 +224,7 @@ impl LossFold {
             .filter(|&at| self.channels[self.latest].ports[at].number == datagram.dst.port());
         let Some(port) = port.or_else(|| self.switch(key, datagram, header)) else {
             self.totals.untracked += 1;
-            return self.feed.as_deref().unwrap_or_else(|| feed_name(header));
+            return (self.feed.as_deref().unwrap_or_else(|| feed_name(header)), false);
         };
 
         let (seq, reset) = (header.sequence(), header.reset_count());
@@ -246,7 +247,8 @@ impl LossFold {
                 mark,
             );
         }
-        &self.channels[self.latest].feed
+        let channel = &self.channels[self.latest];
+        (&channel.feed, channel.is_shared())
     }
 
     #[cold]

@@ -1,5 +1,6 @@
 //! The commands of `dz-recorder`.
 
+mod book;
 mod demo;
 mod hold;
 mod inputs;
@@ -9,6 +10,7 @@ mod report;
 mod rows;
 #[cfg(feature = "rows")]
 mod schema;
+mod sizing;
 mod synth;
 mod verify;
 
@@ -38,6 +40,8 @@ enum Command {
     Demo(demo::Args),
     Report(report::Args),
     Verify(verify::Args),
+    Book(book::Args),
+    Sizing(sizing::Args),
     #[cfg(feature = "rows")]
     Rows(rows::Args),
     #[cfg(feature = "rows")]
@@ -57,6 +61,8 @@ impl Cli {
             Some(Command::Rows(args)) => args.run(),
             #[cfg(feature = "rows")]
             Some(Command::Schema(args)) => args.run(),
+            Some(Command::Book(args)) => args.run(),
+            Some(Command::Sizing(args)) => args.run(),
             Some(Command::Hold(args)) => args.run(),
             Some(Command::Synth(args)) => args.run(),
         }

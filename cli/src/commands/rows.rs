@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use dz_actors::derive::{Totals, Unit, UnitNames};
-use dz_analysis::Deriver;
+use dz_analysis::{Deriver, MarketData};
 use dz_sinks::{FileFormat, Files, RowSink};
 use dz_storage::Recording;
 use rayon::prelude::*;
@@ -31,6 +31,12 @@ pub struct Args {
     out: PathBuf,
     #[arg(long, default_value_t, value_parser = PossibleValuesParser::new(FileFormat::VARIANTS).try_map(|it| it.parse::<FileFormat>()))]
     format: FileFormat,
+    /// Also write event, instrument and book_top
+    #[arg(long)]
+    market_data: bool,
+    /// Give each level or order of a snapshot an event too
+    #[arg(long, requires = "market_data")]
+    persist_snapshot_levels: bool,
 }
 
 impl Args {
@@ -51,6 +57,7 @@ impl Args {
             none if none.is_empty() => writeln!(out, "No feed datagrams, so no rows.")?,
             rows => writeln!(out, "{}", table(["table", ">rows"], rows.into_iter().map(row)))?,
         }
+        super::sizing::write_refusals(&mut out, &totals.refusals)?;
         out.flush()?;
         Ok(problems.exit_code())
     }
@@ -63,6 +70,10 @@ impl Args {
     ) -> anyhow::Result<Totals> {
         let names = UnitNames::of(&recording.identity, recording.feed.as_deref());
         let (mut deriver, mut totals) = (Deriver::default(), Totals::default());
+        let snapshot_levels = self.persist_snapshot_levels;
+        deriver.set_market_data(
+            self.market_data.then_some(MarketData { magic: None, snapshot_levels }),
+        );
         self.inputs.read(recording, problems, |input, opened| {
             let mut unit = Unit::new(files, &names.object(input), &drop);
             let read = unit.derive(&mut deriver, opened);
@@ -70,7 +81,7 @@ impl Args {
             Ok(read?)
         })?;
         let mut unit = Unit::new(files, &names.tail(), &drop);
-        deriver.finish(|rows| unit.write(rows));
+        unit.derive_tail(&mut deriver);
         totals.add(&unit.finish()?);
         Ok(totals)
     }

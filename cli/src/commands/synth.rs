@@ -10,8 +10,8 @@ use dz_storage::staging::RunId;
 use dz_storage::{
     ArchiveWriter, DEFAULT_LEVEL, ObjectHeader, ObjectWriter, compressor, parse_time,
 };
-use dz_wire::synth::{Content, Fault, Plan, Publisher, ROOM_PER_FAULT};
-use dz_wire::{Chain, SegmentId};
+use dz_wire::synth::{Content, Fault, Plan, Publisher, ROOM_PER_FAULT, Venue, VenuePlan};
+use dz_wire::{Chain, Feed, SegmentId};
 use strum::{IntoEnumIterator, VariantNames};
 
 use crate::config::{Interval, Size};
@@ -37,6 +37,12 @@ pub struct Args {
     /// Top-of-book quotes in each datagram, instead of one heartbeat
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
     quotes: Option<u8>,
+    /// A whole feed instead, with definitions, bursts and snapshot cycles
+    #[arg(long, value_parser = super::sizing::parse_feed, conflicts_with_all = ["faults", "quotes"])]
+    feed: Option<Feed>,
+    /// That feed's schema version
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=3), requires = "feed")]
+    schema: u8,
     /// The first datagram's time: RFC 3339, or Unix nanoseconds
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     start: Option<u64>,
@@ -75,8 +81,11 @@ impl Args {
             plan.count >= needed,
             "--count must be at least {needed}, to keep these faults apart"
         );
-        let end_ns =
-            plan.step_ns.checked_mul(plan.count).and_then(|it| it.checked_add(plan.start_ns));
+        let end_ns = plan
+            .step_ns
+            .saturating_add(plan.step_ns)
+            .checked_mul(plan.count)
+            .and_then(|it| it.checked_add(plan.start_ns));
         ensure!(
             end_ns.is_some_and(|it| it < i64::MAX as u64),
             "--count and --step run past the year 2262"
@@ -84,9 +93,26 @@ impl Args {
         ensure!(self.site.len() <= 255, "--site is over 255 bytes");
 
         let (header, run) = (ObjectHeader::synthetic(&self.site), RunId(plan.start_ns));
+        let makes = [Feed::TopOfBook, Feed::MarketByPrice, Feed::MarketByOrder];
+        ensure!(
+            self.feed.is_none_or(|it| makes.contains(&it)),
+            "--feed can be top-of-book, market-by-price or market-by-order"
+        );
+        let (start_ns, step_ns, seed) = (plan.start_ns, plan.step_ns, self.seed.unwrap_or(0));
+        let mut venue = self.feed.map(|it| {
+            Venue::new(VenuePlan {
+                schema_version: self.schema,
+                start_ns,
+                step_ns,
+                ..VenuePlan::new(it, seed)
+            })
+        });
         let (mut publisher, mut datagrams) = (Publisher::new(plan), 0_u64);
         let mut pump = |write: &mut dyn FnMut(&dz_wire::Datagram<'_>) -> std::io::Result<()>| {
-            while let Some(datagram) = publisher.next_datagram() {
+            while let Some(datagram) = match &mut venue {
+                Some(venue) => (datagrams < self.count).then(|| venue.next_datagram()),
+                None => publisher.next_datagram(),
+            } {
                 write(&datagram)?;
                 datagrams += 1;
             }

@@ -1,12 +1,14 @@
 //! The loader's file.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use dz_actors::load::LoadSettings;
+use dz_analysis::MarketData;
 use dz_storage::is_directory_name;
+use dz_wire::Feed;
 use serde::Deserialize;
 
 use super::Document;
@@ -23,7 +25,7 @@ pub struct LoaderConfig {
     #[serde(default)]
     pub log: LogConfig,
     #[serde(default)]
-    market_data: Vec<toml::Table>,
+    market_data: Vec<MarketDataFeed>,
     #[serde(default)]
     conformance: Vec<toml::Table>,
 }
@@ -51,6 +53,15 @@ struct Loader {
 #[serde(deny_unknown_fields)]
 struct Metrics {
     listen_addr: Option<SocketAddr>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MarketDataFeed {
+    feed: String,
+    magic: u16,
+    #[serde(default)]
+    persist_snapshot_levels: bool,
 }
 
 impl LoaderConfig {
@@ -98,11 +109,6 @@ impl LoaderConfig {
                 "is empty; list feeds, or leave the key out to load all".into(),
             ),
             (
-                self.market_data.is_empty(),
-                "market_data",
-                "is not derived by this release; remove the table".into(),
-            ),
-            (
                 self.conformance.is_empty(),
                 "conformance",
                 "is not judged by this release; remove the table".into(),
@@ -119,7 +125,36 @@ impl LoaderConfig {
             )?;
             file.require(seen.insert(feed), "loader.feeds", format!("lists {feed:?} twice"))?;
         }
+        let mut market_data = BTreeMap::new();
+        for (index, MarketDataFeed { feed, magic, persist_snapshot_levels }) in
+            self.market_data.iter().enumerate()
+        {
+            let how = MarketData { magic: Some(*magic), snapshot_levels: *persist_snapshot_levels };
+            for (holds, key, why) in [
+                (is_directory_name(feed), "feed", format!("{feed:?} cannot be a feed's name")),
+                (
+                    feeds.as_ref().is_none_or(|it| it.contains(feed)),
+                    "feed",
+                    format!("{feed:?} is not in loader.feeds; add it there"),
+                ),
+                (
+                    market_data.insert(feed.clone(), how).is_none(),
+                    "feed",
+                    format!("{feed:?} is listed twice"),
+                ),
+                (
+                    Feed::from_magic(*magic).is_some(),
+                    "magic",
+                    format!(
+                        "{magic:#06x} is no feed's; top-of-book's is 0x445A, market-by-price's 0x4442 and market-by-order's 0x4444"
+                    ),
+                ),
+            ] {
+                file.require(holds, &format!("market_data.{index}.{key}"), why)?;
+            }
+        }
         Ok(LoadSettings {
+            market_data,
             site: site.clone(),
             recorder: recorder.clone(),
             objects_dir: objects_dir.clone(),

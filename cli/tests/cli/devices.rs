@@ -233,3 +233,30 @@ fn a_strict_rp_filter_and_a_capped_buffer_are_warned_of() {
     sh("echo 1 > /proc/sys/net/ipv4/conf/all/rp_filter");
     assert!(rig.check(&settings).ok().err.contains("rp_filter is strict on sub0"));
 }
+
+#[test]
+fn a_flap_that_is_over_before_it_is_noticed_is_blind_and_doubles_nothing() {
+    for (mode, device) in [("afpacket", "sub0"), ("afpacket", "pub0"), ("socket", "sub0")] {
+        let Some(rig) = Rig::new() else { return };
+        let (recorder, mut sent) = (
+            rig.record(&config(&feed(0, "sub0"), &format!("mode = \"{mode}\""), "")),
+            Numbered::to(0, 100),
+        );
+        sent.send_on("pub0", 10);
+        recorder.freeze();
+        sh(&format!("ip link set {device} down"));
+        sent.payload();
+        sent.settle();
+        sh(&format!("ip link set {device} up"));
+        sent.send_on("pub0", 10);
+        pause(100);
+        let traffic = sent.in_background(1);
+        recorder.signal(nix::sys::signal::Signal::SIGCONT);
+        wait_until("it is noticed", || scraped("blind_seconds_total") > 0.0 && is_ready());
+        pause(200);
+        let sent = traffic.finish();
+        recorder.stop();
+        rig.archive(0).assert_accounts_for(&sent);
+        assert_eq!(rig.reasons(), ["blind"], "{mode} {device}");
+    }
+}

@@ -133,7 +133,7 @@ fn a_site_withholds_publisher_until_its_rows_have_landed() {
     assert_eq!(store.query(sent), format!("{}\t[('ams','synth')]", start_ns + 5990 * SECOND / 100));
     for view in store
         .query(&format!(
-            "SELECT name FROM system.tables WHERE database = '{}' AND engine = 'View'",
+            "SELECT name FROM system.tables WHERE database = '{}' AND engine = 'View' AND name NOT LIKE 'book%'",
             store.database
         ))
         .lines()
@@ -160,7 +160,7 @@ fn kills_repeats_and_objects_out_of_turn_leave_the_rows_of_one_clean_load() {
     load(&rig, "--once --reload").ok();
     assert_eq!(store.contents(), clean);
 
-    dz_schemas::TABLES
+    dz_schemas::TRANSPORT_TABLES
         .iter()
         .for_each(|table| store.execute(&format!("TRUNCATE TABLE db.{}", table.name)));
     rig.sh("rm -r state");
@@ -417,7 +417,7 @@ fn every_way_to_files_gives_the_same_rows_and_pyarrow_reads_the_right_types() {
         rig.run(&format!("rows {line}")).ok();
     }
     rig.write("read.py", include_str!("read_parquet.py"));
-    for table in dz_schemas::TABLES {
+    for table in dz_schemas::TRANSPORT_TABLES {
         let loaded = rows(&rig, "tables", table.name);
         assert!(
             !loaded.is_empty()

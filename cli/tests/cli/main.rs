@@ -9,6 +9,8 @@ mod disk;
 mod inline;
 #[cfg(feature = "rows")]
 mod loader;
+#[cfg(feature = "rows")]
+mod market;
 mod offline;
 mod rig;
 mod runtime;

@@ -12,6 +12,7 @@
 //! ```
 
 mod quotes;
+mod venue;
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -23,6 +24,7 @@ use crate::{
     Datagram, Feed, Flow, HEADER_LEN, HeaderFields, Observer, PortRole, Source, StampKind,
 };
 use quotes::Market;
+pub use venue::{TrueBook, Venue, VenuePlan};
 
 pub const SOURCE_ADDR: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
 /// The second publisher of [`Fault::NewSource`] and [`Fault::SourceDisappears`].
@@ -241,8 +243,9 @@ impl Publisher {
         self.payload.resize(HEADER_LEN, 0);
         let (feed, message_count) = match self.plan.content {
             Content::Heartbeat => {
-                self.payload.extend([0x01, 16, 0, 0, CHANNEL_ID, 0, 0, 0]);
-                self.payload.extend(now_ns.to_le_bytes());
+                crate::message::Heartbeat::encode(&mut self.payload)
+                    .channel_id(CHANNEL_ID)
+                    .timestamp(now_ns);
                 (Feed::Synthetic, 1)
             }
             Content::Quotes(count) => {

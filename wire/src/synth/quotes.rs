@@ -1,5 +1,7 @@
 //! A market whose quotes compress about as well as a real venue's.
 
+use crate::message::Quote;
+
 const INSTRUMENTS: usize = 200;
 
 struct Top {
@@ -40,16 +42,20 @@ impl Market {
         top.quantities[side] = rng.u64(1..1 << size_bits);
         top.source_counts[side] = rng.u16(1..12);
 
-        out.extend([0x03, 60, 0, 0]);
-        out.extend((instrument as u32).to_le_bytes());
-        out.extend([1, 0, 0x03, 0]);
+        let mut quote = Quote::encode(out);
         // Venues stamp in milliseconds.
-        out.extend((now_ns - now_ns % 1_000_000).to_le_bytes());
-        for (ticks, quantity) in [top.bid, top.bid + 1].into_iter().zip(top.quantities) {
-            out.extend((ticks * top.tick).to_le_bytes());
-            out.extend(quantity.to_le_bytes());
-        }
-        top.source_counts.iter().for_each(|count| out.extend(count.to_le_bytes()));
-        out.extend([0; 4]);
+        quote
+            .instrument_id(instrument as u32)
+            .source_id(1)
+            .flags(3)
+            .timestamp(now_ns - now_ns % 1_000_000);
+        quote
+            .bid_price(top.bid * top.tick)
+            .bid_quantity(top.quantities[0])
+            .bid_source_count(top.source_counts[0]);
+        quote
+            .ask_price((top.bid + 1) * top.tick)
+            .ask_quantity(top.quantities[1])
+            .ask_source_count(top.source_counts[1]);
     }
 }

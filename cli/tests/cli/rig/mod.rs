@@ -258,5 +258,11 @@ pub fn scraped(name: &str) -> f64 {
 }
 
 pub fn status() -> Value {
-    serde_json::from_str(&http(ADMIN, "GET /status", "").1).unwrap()
+    let mut answer = (0, String::new());
+    // The actor may be restarting.
+    wait_until("an answer", || {
+        answer = http(ADMIN, "GET /status", "");
+        answer.0 == 200
+    });
+    serde_json::from_str(&answer.1).unwrap()
 }
