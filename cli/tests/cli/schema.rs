@@ -63,7 +63,8 @@ fn an_upgrade_keeps_every_row_the_operators_ttl_and_their_columns() {
     let plan = rig.run("schema apply --config loader.toml --dry-run").ok().out;
     load(&rig, "--check").refused(&["earlier sort key"]);
     // An upgrade that was cut off just after an exchange.
-    plan.split(";\n").take(3).for_each(|sql| store.execute(sql));
+    let exchange = plan.split(";\n").position(|sql| sql.contains("EXCHANGE TABLES")).unwrap();
+    plan.split(";\n").take(exchange + 1).for_each(|sql| store.execute(sql));
     assert_eq!(store.apply(&rig).matches("EXCHANGE TABLES").count(), 3);
     assert!(!store.apply(&rig).contains("INSERT INTO"));
     load(&rig, "--check").ok();
