@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Context as _;
 use dz_analysis::{Deriver, MarketData};
-use dz_runtime::Context;
+use dz_runtime::{Context, wall_ns};
 use dz_schemas::Rows;
 use dz_storage::ledger::{Derived, Entry};
 use dz_storage::{CaptureFile, Decoder, Manifest, ReadError, VerifyError, durable};
@@ -317,8 +317,10 @@ impl Turn<'_> {
         unit.derive_tail(&mut deriver.clone());
         let receipt = Receipt { keys: std::mem::take(&mut unit.keys), ..Default::default() };
         self.retract(&mut unit, &receipt.keys, &[], true);
-        // Written first, so that whatever reaches the sink can be retracted after a crash.
-        let (unposted, receipts) = (format!("{name}{UNPOSTED}"), outbox.receipts.as_ref());
+        // Written first, so that whatever reaches the sink can be retracted after a crash. Its name is
+        // new, since a commit that is still held may remove an earlier attempt's.
+        let unposted = format!("{name}-{}{UNPOSTED}", wall_ns());
+        let receipts = outbox.receipts.as_ref();
         let written = receipts.map(|it| it.write(&unposted, &durable::pack(&receipt)?));
         written.transpose().map_err(failed(Fault::Ledger))?;
         let totals = unit.finish().map_err(failed(Fault::Sink))?;

@@ -143,6 +143,25 @@ fn a_site_withholds_publisher_until_its_rows_have_landed() {
 }
 
 #[test]
+fn a_tail_whose_first_post_failed_is_still_retracted() {
+    let rig = Rig::offline();
+    let Some(store) = Store::with_schema(&rig) else { return };
+    let objects = archive(&rig, "ams", recently(), 0..0);
+    objects[4..].iter().for_each(|it| toggle(it));
+    configure(&rig, "ams", "", &store.table(&store.endpoint));
+    store.execute("ALTER TABLE db.sequence_gap ADD CONSTRAINT no CHECK site = ''");
+    load(&rig, "--once").refused(&["sequence_gap"]);
+    assert!(rig.sh("find state").contains(".unposted"));
+    store.execute("ALTER TABLE db.sequence_gap DROP CONSTRAINT no");
+
+    load(&rig, "--once").ok();
+    assert!(store.gaps().contains("4007"));
+    objects[4..].iter().for_each(|it| toggle(it));
+    load(&rig, "--once").ok();
+    assert_eq!(store.gaps(), "ams\t2000\t2006\tunverifiable");
+}
+
+#[test]
 fn kills_repeats_and_objects_out_of_turn_leave_the_rows_of_one_clean_load() {
     let (rig, mut rng) = (Rig::offline(), rng());
     let Some(mut store) = Store::with_schema(&rig) else { return };
