@@ -139,7 +139,7 @@ fn record(world: &World, cuts: &mut fastrand::Rng) -> Vec<Vantage> {
 fn no_verdict_is_wrong_and_none_is_withheld_where_the_evidence_is_complete() {
     let (first, mut tally, mut exact) =
         (rng().u64(..u64::MAX / 2), BTreeMap::<Verdict, u64>::new(), 0);
-    for seed in (first..).take(std::env::var("SCENARIOS").map_or(300, |it| it.parse().unwrap())) {
+    for seed in (first..).take(std::env::var("SCENARIOS").map_or(600, |it| it.parse().unwrap())) {
         let (world, mut cuts) =
             (World::new(seed, Ipv4Addr::LOCALHOST), fastrand::Rng::with_seed(seed));
         let (vantages, recut) = (record(&world, &mut cuts), record(&world, &mut cuts));

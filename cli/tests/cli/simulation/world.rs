@@ -65,7 +65,8 @@ fn bursts(mut rng: Rng, every: u32) -> impl FnMut() -> bool {
 impl World {
     pub fn new(seed: u64, source_addr: Ipv4Addr) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let (step_ns, orderly) = (rng.choice([20_000, 3_000_000, 60_000_000]).unwrap(), rng.bool());
+        let (step_ns, orderly) =
+            (rng.choice([20_000, 3_000_000, 60_000_000]).unwrap(), rng.u8(..4) > 0);
         let first = |era| Sent {
             channel: era as u8,
             era,
