@@ -358,13 +358,13 @@ impl Channel {
                 },
             )),
             Message::SnapshotBegin(m, _) => {
-                let (snapshot_id, anchor_seq, total, ladder) =
-                    (m.snapshot_id(), m.anchor_seq(), m.total(), Ladder::default());
+                let (snapshot_id, anchor_seq, total) = (m.snapshot_id(), m.anchor_seq(), m.total());
                 let (last_instrument_seq, timestamp) = (m.last_instrument_seq(), m.timestamp());
-                let depth_bound = if let Message::SnapshotBegin(_, Some(depth)) = message {
-                    depth.depth_bound()
-                } else {
-                    0
+                let (depth_bound, ladder) = match message {
+                    Message::SnapshotBegin(_, Some(depth)) => {
+                        (depth.depth_bound(), Ladder::default())
+                    }
+                    _ => (0, Ladder::expecting(total)),
                 };
                 let group = Group {
                     instrument_id: id,

@@ -1,6 +1,7 @@
 //! The levels and orders of one book, and the deltas that change them.
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,13 @@ pub struct Ladder {
 }
 
 impl Ladder {
+    /// With room for a snapshot's orders. The count is the wire's, so it is believed only so far.
+    pub(super) fn expecting(orders: u32) -> Self {
+        let mut ladder = Self::default();
+        ladder.orders.reserve(orders.min(1024) as usize);
+        ladder
+    }
+
     /// One side's prices and quantities, best first.
     pub fn side(&self, side: usize) -> Box<dyn Iterator<Item = (i64, u64)> + '_> {
         let levels = self.levels[side].iter().map(|(price, quantity)| (*price, *quantity));
@@ -95,9 +103,12 @@ impl Ladder {
                 }
             }
             Delta::Take { id, quantity } => {
-                let Some((side, price, resting)) = self.orders.remove(&id) else { return true };
+                let Entry::Occupied(mut order) = self.orders.entry(id) else { return true };
+                let (side, price, resting) = *order.get();
                 if quantity < resting {
-                    self.orders.insert(id, (side, price, resting - quantity));
+                    order.get_mut().2 -= quantity;
+                } else {
+                    order.remove();
                 }
                 self.lessen(side, price, quantity.min(resting));
             }
