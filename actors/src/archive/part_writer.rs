@@ -19,7 +19,7 @@ use crate::capture::{Captured, Drained, Full, LINGER, Now, Output, Sink};
 
 /// Rides out a slow write. Each ring has the first, and a share of the second. Pages are touched
 /// only while the disk is behind.
-const MEMORY: (usize, usize) = (6 << 20, 48 << 20);
+const MEMORY: (usize, usize) = (6 << 20, 256 << 20);
 /// The shortest holds a preamble and the largest packet.
 const CHUNK_LENGTHS: std::ops::Range<usize> = 96 << 10..2 << 20;
 const FLUSH_AFTER: Duration = Duration::from_millis(40);
