@@ -2,6 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
+use crate::{Datagram, PortRole, StampKind};
+
 pub const ETHERNET_LEN: usize = 14;
 const IPV4_LEN: usize = 20;
 const UDP_LEN: usize = 8;
@@ -194,7 +196,20 @@ pub struct Udp<'a> {
     pub wire_len: u32,
 }
 
-impl Udp<'_> {
+impl<'a> Udp<'a> {
+    /// With what only its receiver knows.
+    #[inline(always)]
+    pub fn received(
+        self,
+        recv_ns: u64,
+        stamp_kind: StampKind,
+        role: PortRole,
+        drops_before: u64,
+    ) -> Datagram<'a> {
+        let Self { src, dst, ttl, payload, wire_len } = self;
+        Datagram { recv_ns, stamp_kind, src, dst, role, ttl, payload, wire_len, drops_before }
+    }
+
     /// Headers for a payload received without them. MACs, IP id and checksums are zero.
     #[inline]
     pub fn synthesised_headers(&self) -> [u8; HEADERS_LEN] {

@@ -31,7 +31,7 @@ pub(crate) struct WriterReport {
     pub failures: AtomicU64,
     /// The error that writes are failing with, or 0.
     pub errno: AtomicI32,
-    /// A write has been in the kernel for over a second.
+    /// Queued work has made no durable progress for two seconds.
     pub stalled: AtomicBool,
     /// The filesystem refused `O_DIRECT`.
     pub buffered: AtomicBool,

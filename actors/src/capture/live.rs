@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use dz_wire::packet::{Ipv4, Udp};
-use dz_wire::{Datagram, Flow, Note, Observer, Reassembler, Source};
+use dz_wire::{Flow, Note, Observer, Reassembler, Source};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::{Captured, Drained, Full, Link, Now, Sink, Tap};
@@ -87,21 +87,10 @@ impl<O: Observer> Sink for Observing<'_, O> {
         let LiveDecoder { fragments, owed } = self.decoder;
         let (role, recv_ns, stamp_kind) =
             (packet.block.role, packet.block.recv_ns, packet.stamp_kind);
-        let mut deliver = |Udp { src, dst, ttl, payload, wire_len }: Udp<'_>| {
+        let mut deliver = |udp: Udp<'_>| {
             let drops_before =
                 [role as usize, 3].map(|at| std::mem::take(&mut owed[at])).iter().sum();
-            let datagram = Datagram {
-                recv_ns,
-                stamp_kind,
-                src,
-                dst,
-                role,
-                ttl,
-                payload,
-                wire_len,
-                drops_before,
-            };
-            self.observer.datagram(&datagram);
+            self.observer.datagram(&udp.received(recv_ns, stamp_kind, role, drops_before));
         };
         match (packet.fragment.map(Ipv4::new), packet.udp) {
             (Some(Some(ip)), _) => fragments.push(ip, recv_ns, deliver),

@@ -44,18 +44,7 @@ impl Decoder {
         let Packet { recv_ns, stamp_kind, drops_before, .. } = *packet;
         self.fragments.push(ip, recv_ns, |udp| {
             let Some(role) = packet.role.or_else(|| self.roles.of(&udp)) else { return };
-            let Udp { src, dst, ttl, payload, wire_len } = udp;
-            deliver(&Datagram {
-                recv_ns,
-                stamp_kind,
-                src,
-                dst,
-                role,
-                ttl,
-                payload,
-                wire_len,
-                drops_before,
-            });
+            deliver(&udp.received(recv_ns, stamp_kind, role, drops_before));
         });
     }
 
