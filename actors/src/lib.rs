@@ -16,8 +16,10 @@ pub mod load;
 mod placement;
 pub mod preflight;
 mod recorder;
+pub mod replay;
 mod sender;
 mod settings;
+pub mod venue;
 
 pub use capture::{LiveCapture, ring_bytes};
 pub use placement::Placement;

@@ -16,9 +16,12 @@
 //! ```
 #![forbid(unsafe_code)]
 
+pub mod conformance;
 pub mod cross_site;
 mod deriver;
+pub mod incident;
 pub mod loss;
 pub mod market;
+pub mod venue;
 
 pub use deriver::{Deriver, Deriving, MarketData, Refusals};

@@ -6,6 +6,7 @@ mod config;
 #[cfg(feature = "rows")]
 mod load;
 mod logging;
+mod notify;
 mod signals;
 mod text;
 

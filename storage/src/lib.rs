@@ -36,6 +36,7 @@ pub mod spool;
 pub mod staging;
 mod tally;
 mod time;
+pub mod venue;
 mod verify;
 
 pub use archive::ArchiveWriter;

@@ -1,10 +1,15 @@
 //! The commands of `dz-recorder`.
 
 mod book;
+mod conformance;
 mod demo;
+mod extract;
 mod hold;
+mod init;
 mod inputs;
+mod manual;
 mod record;
+mod replay;
 mod report;
 #[cfg(feature = "rows")]
 mod rows;
@@ -12,6 +17,7 @@ mod rows;
 mod schema;
 mod sizing;
 mod synth;
+mod venue;
 mod verify;
 
 use std::process::ExitCode;
@@ -39,6 +45,11 @@ pub struct Cli {
 enum Command {
     Demo(demo::Args),
     Report(report::Args),
+    Conformance(conformance::Args),
+    Extract(extract::Args),
+    Replay(replay::Args),
+    Init(init::Args),
+    Venue(venue::Args),
     Verify(verify::Args),
     Book(book::Args),
     Sizing(sizing::Args),
@@ -48,6 +59,8 @@ enum Command {
     Schema(schema::Args),
     Hold(hold::Args),
     Synth(synth::Args),
+    #[command(hide = true)]
+    Manual(manual::Args),
 }
 
 impl Cli {
@@ -56,6 +69,12 @@ impl Cli {
             None => self.record.run(),
             Some(Command::Demo(args)) => args.run(),
             Some(Command::Report(args)) => args.run(),
+            Some(Command::Conformance(args)) => args.run(),
+            Some(Command::Extract(args)) => args.run(),
+            Some(Command::Replay(args)) => args.run(),
+            Some(Command::Init(args)) => args.run(),
+            Some(Command::Venue(args)) => args.run(),
+            Some(Command::Manual(args)) => args.run(),
             Some(Command::Verify(args)) => args.run(),
             #[cfg(feature = "rows")]
             Some(Command::Rows(args)) => args.run(),

@@ -3,8 +3,10 @@
 mod admin;
 mod capture;
 mod config;
+mod conformance;
 mod devices;
 mod disk;
+mod incident;
 #[cfg(feature = "rows")]
 mod inline;
 #[cfg(feature = "rows")]
@@ -16,4 +18,8 @@ mod rig;
 mod runtime;
 #[cfg(feature = "rows")]
 mod schema;
+#[cfg(feature = "rows")]
+mod shipping;
 mod simulation;
+#[cfg(feature = "rows")]
+mod venue;

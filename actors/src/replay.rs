@@ -1,0 +1,1 @@
+//! Sends recorded datagrams on time.

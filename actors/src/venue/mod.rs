@@ -1,0 +1,1 @@
+//! Records and derives what a venue said.

@@ -1,0 +1,1 @@
+//! Judges a publisher against the specs.

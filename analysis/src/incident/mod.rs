@@ -1,0 +1,1 @@
+//! What settles an incident: rates, latencies, races between sites, and merging.

@@ -1,0 +1,1 @@
+//! What a venue said, as books and as wire messages.

@@ -1,0 +1,1 @@
+//! Tells systemd that we are ready, and alive.

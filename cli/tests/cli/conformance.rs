@@ -1,0 +1,1 @@
+//! `conformance`, and the loader's judging.

@@ -1,0 +1,1 @@
+//! `report`, `extract`, `replay` and `init`.

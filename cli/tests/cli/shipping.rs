@@ -1,0 +1,1 @@
+//! What ships: examples, units, alerts and dashboards.
