@@ -11,6 +11,7 @@ pub mod health;
 mod http;
 #[cfg(feature = "rows")]
 pub mod inline;
+pub mod listen;
 #[cfg(feature = "rows")]
 pub mod load;
 mod placement;

@@ -24,6 +24,7 @@
 mod archive;
 mod comment;
 pub mod durable;
+pub mod excerpt;
 mod header;
 mod inputs;
 pub mod ledger;
@@ -41,10 +42,10 @@ mod verify;
 
 pub use archive::ArchiveWriter;
 pub use header::{Framing, ObjectHeader, RoleJoined};
-pub use inputs::{Found, Input, Recording};
+pub use inputs::*;
 pub use manifest::{FORMAT_VERSION, InstanceCoverage, Manifest};
 pub use names::{MANIFEST_SUFFIX, Stem, is_directory_name, key_prefix, manifest_path};
 pub use object::{DEFAULT_LEVEL, ObjectWriter, compressor};
 pub use read::{CaptureFile, Decoder, Packet, PacketObserver, ReadError};
-pub use time::{format_time, parse_time};
+pub use time::*;
 pub use verify::{Verified, VerifyError, check_digest, verify};

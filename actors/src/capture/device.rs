@@ -22,8 +22,9 @@ pub(crate) struct Device {
     pub index: u32,
     pub name: String,
     flags: u32,
-    hardware_type: u16,
-    kind: String,
+    pub hardware_type: u16,
+    /// The driver, for a virtual device.
+    pub kind: String,
     rx_queues: u32,
     pub mtu: u32,
     pub carrier_changes: u32,

@@ -1,0 +1,1 @@
+//! Hears whatever is sent to some groups, on any port.

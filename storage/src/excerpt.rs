@@ -1,0 +1,1 @@
+//! Writes packets that were cut out of recordings.
