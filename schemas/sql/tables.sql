@@ -313,3 +313,62 @@ CREATE TABLE IF NOT EXISTS `recorder`.segment_coverage (
 ENGINE = ReplacingMergeTree(loaded_ts, retracted)
 PARTITION BY toYYYYMMDD(start_ts)
 ORDER BY (source_addr, channel_id, dst_port, segment_seq, site, recorder, start_ts, feed, group_addr);
+
+CREATE TABLE IF NOT EXISTS `recorder`.conformance_finding (
+    run_ts DateTime64(9),
+    rule_id LowCardinality(String),
+    severity LowCardinality(String) DEFAULT '',
+    rule_set_version LowCardinality(String),
+    site LowCardinality(String),
+    recorder LowCardinality(String),
+    env LowCardinality(String),
+    feed LowCardinality(String),
+    group_addr IPv4,
+    port_role LowCardinality(String),
+    source_addr IPv4,
+    channel_id UInt8,
+    dst_port UInt16,
+    window_start DateTime64(9),
+    window_end DateTime64(9),
+    verdict LowCardinality(String),
+    detail String,
+    object_key String,
+    derivation LowCardinality(String) DEFAULT 'archive',
+    first_seq UInt64,
+    last_seq UInt64,
+    pass_count UInt64,
+    violation_count UInt64,
+    unverifiable_count UInt64,
+    na_count UInt64
+)
+ENGINE = ReplacingMergeTree(run_ts)
+PARTITION BY toYYYYMMDD(window_start)
+ORDER BY (rule_id, source_addr, channel_id, dst_port, window_start, site, recorder, rule_set_version, group_addr);
+
+CREATE TABLE IF NOT EXISTS `recorder`.conformance_judged (
+    run_ts DateTime64(9),
+    rule_set_version LowCardinality(String),
+    site LowCardinality(String),
+    recorder LowCardinality(String),
+    env LowCardinality(String),
+    feed LowCardinality(String),
+    group_addr IPv4,
+    source_addr IPv4,
+    channel_id UInt8,
+    dst_port UInt16,
+    window_start DateTime64(9),
+    window_end DateTime64(9),
+    object_key String,
+    derivation LowCardinality(String) DEFAULT 'archive',
+    pass UInt32,
+    violation UInt32,
+    unverifiable UInt32,
+    na UInt32,
+    violation_must UInt32,
+    violation_should UInt32,
+    violation_info UInt32,
+    refused UInt32
+)
+ENGINE = ReplacingMergeTree(run_ts)
+PARTITION BY toYYYYMMDD(window_start)
+ORDER BY (feed, group_addr, source_addr, channel_id, dst_port, window_start, object_key, site, recorder, rule_set_version);

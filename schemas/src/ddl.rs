@@ -6,7 +6,8 @@ use crate::{ColumnSpec, TABLES, Table, Type, Version};
 
 /// The column that marks a retraction. Reading with `FINAL` leaves such rows out.
 pub const RETRACTED: &str = "retracted";
-const VIEWS: [&str; 3] = [
+const VIEWS: [&str; 4] = [
+    include_str!("../sql/conformance.sql"),
     include_str!("../sql/eras.sql"),
     include_str!("../sql/cross_site.sql"),
     include_str!("../sql/races.sql"),
@@ -61,6 +62,7 @@ impl Table {
         for spec in self.columns {
             let extra = match (spec.name, spec.kind) {
                 ("derivation", _) => " DEFAULT 'archive'",
+                ("severity", _) => " DEFAULT ''",
                 ("recv_ts" | "send_ts" | "sequence_number", _) => " CODEC(Delta, ZSTD)",
                 _ => "",
             };
@@ -86,6 +88,7 @@ impl Table {
         match self.version {
             Version::Same => "",
             Version::LastSeen => "last_seen_ts",
+            Version::LatestRun => "run_ts",
             Version::Retractable => "loaded_ts, retracted",
         }
     }

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod column;
+mod conformance;
 pub mod ddl;
 mod market;
 pub mod plan;
@@ -12,12 +13,13 @@ mod table;
 mod transport;
 
 pub use column::{Addr, Column, Field, Time, Type};
+pub use conformance::{FindingRow, JudgedRow};
 pub use market::{BookTopRow, EventRow, InstrumentRow, Uncertainty};
 pub use table::{ColumnSpec, Derivation, Origin, Row, Rows, Table, Version};
 pub use transport::{CoverageRow, DatagramRow, EraRow, GapRow, Reason, RunRow, Verdict};
 
-/// Every table that rows are written to, in the order that they are posted. Coverage is last: it
-/// says that the object's other rows are there.
+/// Every table that rows are written to, in the order that they are posted. Coverage and
+/// `conformance_judged` each say that the object's rows before them are there.
 pub const TABLES: &[&Table] = &[
     InstrumentRow::TABLE,
     EventRow::TABLE,
@@ -27,7 +29,14 @@ pub const TABLES: &[&Table] = &[
     RunRow::TABLE,
     GapRow::TABLE,
     CoverageRow::TABLE,
+    FindingRow::TABLE,
+    JudgedRow::TABLE,
 ];
 
+/// Those that loading needs. A database that lacks only the others can still be loaded.
+pub const LOADED_TABLES: &[&Table] = TABLES.split_at(8).0;
+
 /// Those that every derivation writes.
-pub const TRANSPORT_TABLES: &[&Table] = TABLES.split_at(3).1;
+pub const TRANSPORT_TABLES: &[&Table] = LOADED_TABLES.split_at(3).1;
+
+pub const CONFORMANCE_TABLES: &[&Table] = &[FindingRow::TABLE, JudgedRow::TABLE];

@@ -62,8 +62,8 @@ impl Existing {
     }
 }
 
-/// What keeps rows from being loaded correctly. `existing` is every table of the database.
-pub fn problems(existing: &[Existing]) -> Vec<String> {
+/// What keeps rows from being stored correctly in `tables`. `existing` is every table of the database.
+pub fn problems(existing: &[Existing], tables: &[&Table]) -> Vec<String> {
     let of = |table: &&Table| match existing.iter().find(|it| it.name == table.name) {
         None => vec![format!("table {} is missing", table.name)],
         Some(found) => {
@@ -77,7 +77,7 @@ pub fn problems(existing: &[Existing]) -> Vec<String> {
             problems
         }
     };
-    TABLES.iter().flat_map(of).collect()
+    tables.iter().flat_map(of).collect()
 }
 
 /// Every statement can be repeated, so a plan that was interrupted is finished by the next.

@@ -84,6 +84,8 @@ pub enum Version {
     Retractable,
     /// The one with the greatest `last_seen_ts`.
     LastSeen,
+    /// The one with the greatest `run_ts`.
+    LatestRun,
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -68,6 +68,11 @@ pub trait RowSink: Send + Sync {
 
     /// Finds what would make loading fail, and stores nothing. Returns a line for the operator.
     fn check(&self) -> anyhow::Result<String>;
+
+    /// Finds what would make storing rows in these tables fail.
+    fn check_tables(&self, _tables: &[&Table]) -> anyhow::Result<()> {
+        Ok(())
+    }
 }
 
 /// Dropping this abandons the unit.

@@ -19,7 +19,7 @@ pub type Top = [Option<Best>; 2];
 
 /// Sides are as on the wire: 0 is the bid, and 1 the ask.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) enum Delta {
+pub(crate) enum Delta {
     Level {
         side: u8,
         price: i64,
@@ -50,12 +50,12 @@ pub struct Ladder {
     #[serde(serialize_with = "super::sorted")]
     orders: HashMap<u64, (u8, i64, u64)>,
     /// Levels on each side beyond which nothing is known; 0 for a whole book.
-    pub(super) depth_bound: u32,
+    pub(crate) depth_bound: u32,
 }
 
 impl Ladder {
     /// With room for a snapshot's orders. The count is the wire's, so it is believed only so far.
-    pub(super) fn expecting(orders: u32) -> Self {
+    pub(crate) fn expecting(orders: u32) -> Self {
         let mut ladder = Self::default();
         ladder.orders.reserve(orders.min(1024) as usize);
         ladder
@@ -72,14 +72,14 @@ impl Ladder {
     }
 
     #[inline]
-    pub(super) fn top(&self) -> Top {
+    pub(crate) fn top(&self) -> Top {
         let best = |(&price, &quantity)| Best { price, quantity, count: None };
         [self.levels[0].last_key_value().map(best), self.levels[1].first_key_value().map(best)]
     }
 
     /// False if the delta means nothing: it names no side, or is a ranged clear of both.
     #[inline]
-    pub(super) fn apply(&mut self, delta: Delta) -> bool {
+    pub(crate) fn apply(&mut self, delta: Delta) -> bool {
         match delta {
             Delta::Level { side: side @ 0..=1, price, quantity } => {
                 self.set(side.into(), price, quantity)

@@ -23,6 +23,7 @@ pub use books::Books;
 pub use channel::Channel;
 use channel::Context;
 pub use definitions::Statement;
+pub(crate) use ladder::Delta;
 pub use ladder::{Best, Ladder, Top, book_key, state_key};
 pub(crate) use rows::MarketRows;
 pub use sequencer::Arrival;
@@ -124,7 +125,7 @@ pub struct MarketFold {
 }
 
 /// So that equal states give equal bytes.
-fn sorted<K: Ord + Serialize, V: Serialize, S: Serializer>(
+pub(crate) fn sorted<K: Ord + Serialize, V: Serialize, S: Serializer>(
     map: &HashMap<K, V>,
     to: S,
 ) -> Result<S::Ok, S::Error> {

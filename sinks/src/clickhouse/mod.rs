@@ -9,7 +9,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::ensure;
 use dz_schemas::plan::{Existing, problems};
-use dz_schemas::{Rows, TABLES, Version};
+use dz_schemas::{LOADED_TABLES, Rows, TABLES, Table, Version};
 use futures_util::future::join_all;
 
 use crate::{Batching, Block, RowSink, UnitWriter};
@@ -169,13 +169,18 @@ impl RowSink for ClickHouse {
 
     fn check(&self) -> anyhow::Result<String> {
         let answer = self.server.query("SELECT 1")?;
-        let problems = problems(&self.server.describe()?);
+        self.check_tables(LOADED_TABLES)?;
+        Ok(format!("destination answered: {}", answer.trim()))
+    }
+
+    fn check_tables(&self, tables: &[&Table]) -> anyhow::Result<()> {
+        let problems = problems(&self.server.describe()?, tables);
         ensure!(
             problems.is_empty(),
             "the destination's schema is not this release's:\n  {}\n  fix: run `dz-recorder schema apply`, and grant this user INSERT on every table",
             problems.join("\n  ")
         );
-        Ok(format!("destination answered: {}", answer.trim()))
+        Ok(())
     }
 }
 
