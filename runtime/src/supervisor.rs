@@ -72,6 +72,7 @@ pub struct ActorState {
     pub spec: ActorSpec,
     running: AtomicBool,
     restarts: AtomicU64,
+    beats: AtomicU64,
 }
 
 impl ActorState {
@@ -82,6 +83,11 @@ impl ActorState {
     pub fn restarts(&self) -> u64 {
         self.restarts.load(Ordering::Relaxed)
     }
+
+    /// How often it has called [`Context::beat`].
+    pub fn beats(&self) -> u64 {
+        self.beats.load(Ordering::Relaxed)
+    }
 }
 
 /// Handed to each run of an actor.
@@ -91,6 +97,13 @@ pub struct Context {
 }
 
 impl Context {
+    /// Shows a watchdog that the actor's loop still turns.
+    #[inline]
+    pub fn beat(&self) {
+        // Only this thread writes it.
+        self.state.beats.store(self.state.beats() + 1, Ordering::Relaxed);
+    }
+
     /// With the `fault-injection` feature, panics once for each file that is given the actor's
     /// name in the directory `DZ_RECORDER_PANIC_DIR`. Otherwise nothing.
     #[inline]
@@ -138,7 +151,7 @@ impl Supervisor {
             self.stages.push(Stage { stop: Stop::new()?, alive, ended });
         }
         let builder = thread::Builder::new().name(spec.name.clone());
-        let state = Arc::new(ActorState { spec, running: true.into(), restarts: 0.into() });
+        let state = Arc::new(ActorState { spec, running: true.into(), restarts: 0.into(), beats: 0.into() });
         self.actors.push(state.clone());
         let context = Context { stop: self.stages[stage].stop.clone(), state };
         let (alive, clock) = (self.stages[stage].alive.clone(), self.clock.clone());
@@ -172,7 +185,7 @@ fn supervise(
     clock: &dyn Clock,
     body: &mut dyn FnMut(&Context) -> Result<(), Failure>,
 ) {
-    let ActorState { spec, running, restarts } = &*context.state;
+    let ActorState { spec, running, restarts, .. } = &*context.state;
     let mut pacing = Pacing::default();
     loop {
         let started = clock.now();
