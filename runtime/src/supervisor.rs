@@ -151,7 +151,12 @@ impl Supervisor {
             self.stages.push(Stage { stop: Stop::new()?, alive, ended });
         }
         let builder = thread::Builder::new().name(spec.name.clone());
-        let state = Arc::new(ActorState { spec, running: true.into(), restarts: 0.into(), beats: 0.into() });
+        let state = Arc::new(ActorState {
+            spec,
+            running: true.into(),
+            restarts: 0.into(),
+            beats: 0.into(),
+        });
         self.actors.push(state.clone());
         let context = Context { stop: self.stages[stage].stop.clone(), state };
         let (alive, clock) = (self.stages[stage].alive.clone(), self.clock.clone());

@@ -44,7 +44,7 @@ pub use archive::ArchiveWriter;
 pub use header::{Framing, ObjectHeader, RoleJoined};
 pub use inputs::*;
 pub use manifest::{FORMAT_VERSION, InstanceCoverage, Manifest};
-pub use names::{MANIFEST_SUFFIX, Stem, is_directory_name, key_prefix, manifest_path};
+pub use names::{Kind, MANIFEST_SUFFIX, Stem, is_directory_name, key_prefix, manifest_path};
 pub use object::{DEFAULT_LEVEL, ObjectWriter, compressor};
 pub use read::{CaptureFile, Decoder, Packet, PacketObserver, ReadError};
 pub use time::*;

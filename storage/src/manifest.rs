@@ -5,12 +5,50 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 
 use dz_wire::{ChannelInstance, DropScope, Identity, LinkHeaders, Loss, SegmentId};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{RoleJoined, Stem, durable};
+use crate::{Kind, RoleJoined, Stem, durable};
 
 /// Of objects and manifests. The original recorder's have none, which reads as 0.
 pub const FORMAT_VERSION: u32 = 1;
+
+/// What publishing needs of either kind of manifest.
+pub(crate) trait Describes: Serialize + DeserializeOwned {
+    const KIND: Kind;
+
+    /// The object's name, its segment, and the one before.
+    fn place(&self) -> (Stem, SegmentId, Option<SegmentId>);
+
+    fn losses_mut(&mut self) -> &mut Vec<Loss>;
+
+    /// Takes the stored object's length and digest.
+    fn set_digest(&mut self, digest: (u64, String));
+
+    /// The names of the object and of this.
+    fn names(&self) -> (String, String) {
+        let stem = self.place().0;
+        let object = Self::KIND.object_name(stem);
+        let manifest = Self::KIND.manifest_name(stem, &object);
+        (object, manifest)
+    }
+}
+
+impl Describes for Manifest {
+    const KIND: Kind = Kind::Datagrams;
+
+    fn place(&self) -> (Stem, SegmentId, Option<SegmentId>) {
+        (self.stem(), self.id(), self.predecessor.clone())
+    }
+
+    fn losses_mut(&mut self) -> &mut Vec<Loss> {
+        &mut self.losses
+    }
+
+    fn set_digest(&mut self, digest: (u64, String)) {
+        (self.byte_count, self.sha256) = digest;
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {

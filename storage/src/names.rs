@@ -7,9 +7,53 @@ use dz_wire::Identity;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 pub const MANIFEST_SUFFIX: &str = ".manifest.json";
-const OBJECT_SUFFIX: &str = ".pcapng.zst";
-const PLAIN_SUFFIX: &str = ".pcapng";
 const NOT_IN_KEYS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+
+/// What an object holds. The kinds differ in their names and their content, and in nothing else.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    #[default]
+    Datagrams,
+    /// A venue's messages.
+    Upstream,
+}
+
+impl Kind {
+    /// Of an object that is not compressed.
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Datagrams => ".pcapng",
+            Self::Upstream => ".dzus",
+        }
+    }
+
+    /// From the name of an object, compressed or not.
+    pub fn stem_of(self, name: &str) -> Option<Stem> {
+        Stem::parse(name.strip_suffix(".zst").unwrap_or(name).strip_suffix(self.suffix())?)
+    }
+
+    pub fn object_name(self, stem: Stem) -> String {
+        self.plain_name(stem) + ".zst"
+    }
+
+    pub(crate) fn plain_name(self, stem: Stem) -> String {
+        format!("{stem}{}", self.suffix())
+    }
+
+    /// `object` is the name of the object with this stem.
+    pub(crate) fn manifest_name(self, stem: Stem, object: &str) -> String {
+        match self {
+            Self::Datagrams => stem.manifest_name(),
+            Self::Upstream => format!("{object}{MANIFEST_SUFFIX}"),
+        }
+    }
+
+    pub(crate) fn object_key(self, stem: Stem, feed: &str, identity: &Identity) -> String {
+        let start = jiff::Timestamp::from_nanosecond(stem.start_ns.into()).unwrap_or_default();
+        let (when, name) = (start.strftime("date=%Y-%m-%d/hour=%H"), self.object_name(stem));
+        format!("{}/{when}/{name}", key_prefix(feed, identity))
+    }
+}
 
 /// `<start_ns>-<end_ns>-<segment_seq>`. Ordered oldest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,7 +66,7 @@ pub struct Stem {
 impl Stem {
     /// From the name of an object, compressed or not.
     pub fn of_object(name: &str) -> Option<Self> {
-        Self::parse(name.strip_suffix(OBJECT_SUFFIX).or_else(|| name.strip_suffix(PLAIN_SUFFIX))?)
+        Kind::Datagrams.stem_of(name)
     }
 
     pub fn of_manifest(name: &str) -> Option<Self> {
@@ -37,7 +81,7 @@ impl Stem {
     }
 
     pub fn object_name(&self) -> String {
-        format!("{self}{OBJECT_SUFFIX}")
+        Kind::Datagrams.object_name(*self)
     }
 
     pub fn manifest_name(&self) -> String {
@@ -45,9 +89,7 @@ impl Stem {
     }
 
     pub(crate) fn object_key(&self, feed: &str, identity: &Identity) -> String {
-        let start = jiff::Timestamp::from_nanosecond(self.start_ns.into()).unwrap_or_default();
-        let (when, name) = (start.strftime("date=%Y-%m-%d/hour=%H"), self.object_name());
-        format!("{}/{when}/{name}", key_prefix(feed, identity))
+        Kind::Datagrams.object_key(*self, feed, identity)
     }
 }
 

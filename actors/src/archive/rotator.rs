@@ -38,7 +38,7 @@ pub(crate) struct Rotator {
 
 impl Rotator {
     pub fn new(archive: Arc<Archive>) -> Self {
-        let completed = archive.feeds.iter().map(|_| Completed::default()).collect();
+        let completed = archive.feeds.iter().map(|it| Completed::of_kind(it.dirs.kind)).collect();
         Self { archive, completed, offered: HashMap::new() }
     }
 

@@ -3,11 +3,11 @@
 use std::io;
 use std::path::Path;
 
-use dz_wire::{Cause, Chain, Loss, Note, SpanKey};
+use dz_wire::{Cause, Loss, Note, SpanKey};
 use fs_err as fs;
 
 use super::part::{Next, PartReader};
-use super::{FeedDirs, Pending, Segment};
+use super::{FeedDirs, Pending};
 use crate::{Manifest, ObjectWriter, compressor, durable};
 
 /// Returns the manifest without its digest, or `None` if no part has a readable header.
@@ -24,12 +24,7 @@ pub(super) fn assemble(
         let mut merge = Merge::open(dirs, pending, salvage)?;
         let mut parts = merge.parts.iter().flatten();
         let Some(header) = parts.find_map(|part| part.header.clone()) else { return Ok(None) };
-        let Segment { run, seq } = pending.segment;
-        let predecessor = match seq.checked_sub(1) {
-            Some(seq) => Some(Segment { run, seq }.id()),
-            None => dirs.chain_end().and_then(|end| end.last),
-        };
-        let chain = Chain { id: pending.segment.id(), predecessor, recovered: salvage.is_some() };
+        let chain = dirs.chain(pending.segment, salvage.is_some());
         let out = compressor(fs::File::create(object)?, level)?;
         let mut writer = ObjectWriter::new(out, header, chain)?;
         merge.run(&mut writer)?;

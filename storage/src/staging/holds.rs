@@ -77,7 +77,7 @@ impl Holds {
         let others = self.list()?;
         let (mut objects, mut bytes, mut all_bytes) = (0, 0, 0);
         for (feed, dirs) in feeds {
-            let mut completed = Completed::default();
+            let mut completed = Completed::of_kind(dirs.kind);
             durable::if_present(completed.refresh(&dirs.completed))?;
             for (Stem { start_ns, end_ns, .. }, size) in completed.objects {
                 let covers = |hold: &Hold| hold.covers(feed, (start_ns, end_ns));

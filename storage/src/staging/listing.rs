@@ -10,12 +10,14 @@ use dz_wire::SECOND;
 use fs_err as fs;
 
 use super::{RunId, Segment};
-use crate::{Stem, durable};
+use crate::{Kind, Stem, durable};
 
 pub(super) const OBJECT: &str = "object";
 pub(super) const DRAFT: &str = "draft";
 pub(super) const READY: &str = "ready";
 pub(super) const TEMPORARY: &str = "tmp";
+/// The extensions of parts, by [`Kind`].
+pub(super) const PARTS: [&str; 2] = ["pcapng", "dzup"];
 
 /// The last step that a segment has completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -114,15 +116,18 @@ fn parse_work_name(name: &str) -> Option<(Segment, Stage, u16)> {
         (true, DRAFT) => (Stage::Compressed, 0),
         (true, READY) => (Stage::Hashed, 0),
         (true, _) => return None,
-        (false, _) => {
-            (Stage::Captured, rest.strip_suffix(".pcapng")?.split_once('-')?.1.parse().ok()?)
-        }
+        (false, _) => (Stage::Captured, part_name(rest)?.split_once('-')?.1.parse().ok()?),
     };
     Some((Segment { run, seq }, stage, rings))
 }
 
+/// Without its extension.
+fn part_name(name: &str) -> Option<&str> {
+    name.rsplit_once('.').filter(|(_, extension)| PARTS.contains(extension)).map(|(rest, _)| rest)
+}
+
 fn is_leftover(name: &str) -> bool {
-    let numbered = name.strip_prefix("segment-").and_then(|rest| rest.strip_suffix(".pcapng"));
+    let numbered = name.strip_prefix("segment-").and_then(part_name);
     let numbers = |text: &str| text.splitn(2, ".recovered-").all(|n| n.parse::<u64>().is_ok());
     numbered.is_some_and(numbers) || Stem::of_object(name).is_some()
 }
@@ -139,9 +144,15 @@ pub struct Completed {
     pub objects: BTreeMap<Stem, u64>,
     /// The directory's time at the last look, if any later change must move it.
     seen: Option<SystemTime>,
+    kind: Kind,
 }
 
 impl Completed {
+    /// The default is of datagram objects.
+    pub fn of_kind(kind: Kind) -> Self {
+        Self { kind, ..Default::default() }
+    }
+
     /// Catches up with the directory, at the cost of one `stat` if it has not changed.
     pub fn refresh(&mut self, dir: &Path) -> io::Result<()> {
         let modified = fs::metadata(dir)?.modified()?;
@@ -153,10 +164,11 @@ impl Completed {
         let mut objects = Vec::with_capacity(self.objects.len());
         for entry in fs::read_dir(dir)? {
             let entry = entry?;
-            let Some(stem) = entry.file_name().to_str().and_then(Stem::of_object) else { continue };
+            let Ok(name) = entry.file_name().into_string() else { continue };
+            let Some(stem) = self.kind.stem_of(&name) else { continue };
             let measure = || {
                 let object = entry.metadata().ok().filter(|meta| meta.is_file())?;
-                let manifest = fs::symlink_metadata(dir.join(stem.manifest_name()));
+                let manifest = fs::symlink_metadata(dir.join(self.kind.manifest_name(stem, &name)));
                 Some(object.len() + manifest.map_or(0, |meta| meta.len()))
             };
             objects

@@ -13,11 +13,12 @@ use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use dz_wire::{Loss, SegmentId};
+use dz_wire::{Chain, Loss, SegmentId};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use crate::{Manifest, Stem, durable};
+use crate::manifest::Describes;
+use crate::{Kind, Manifest, Stem, durable, venue};
 pub use holds::{Hold, Holds};
 pub use listing::{Completed, Leftover, Listing, Pending, Stage};
 
@@ -72,11 +73,22 @@ const CHAIN_END: &str = ".chain-end";
 pub struct FeedDirs {
     pub staging: PathBuf,
     pub completed: PathBuf,
+    pub kind: Kind,
+}
+
+/// What a log says of an object that was just published.
+#[derive(Clone, Debug)]
+pub struct Published {
+    pub name: String,
+    /// Datagrams or messages, with the word for them.
+    pub holds: (u64, &'static str),
+    pub recovered: bool,
 }
 
 impl FeedDirs {
     pub fn new(staging_dir: &Path, completed_dir: &Path, feed: &str) -> Self {
-        Self { staging: staging_dir.join(feed), completed: completed_dir.join(feed) }
+        let (staging, completed) = (staging_dir.join(feed), completed_dir.join(feed));
+        Self { staging, completed, kind: Kind::Datagrams }
     }
 
     pub fn create(&self) -> io::Result<()> {
@@ -86,7 +98,24 @@ impl FeedDirs {
 
     /// The file that `ring`, of the feed's `rings`, writes for `segment`.
     pub fn part_path(&self, segment: Segment, ring: u16, rings: u16) -> PathBuf {
-        self.staging.join(format!("{segment}.{ring}-{rings}.pcapng"))
+        self.staging.join(format!("{segment}.{ring}-{rings}.{}", self.part_extension()))
+    }
+
+    fn part_extension(&self) -> &'static str {
+        listing::PARTS[self.kind as usize]
+    }
+
+    fn is_part(&self, path: &Path) -> bool {
+        path.extension().is_some_and(|it| it == self.part_extension())
+    }
+
+    /// A run's first segment follows whatever was published last.
+    pub(crate) fn chain(&self, segment: Segment, recovered: bool) -> Chain {
+        let predecessor = match segment.seq.checked_sub(1) {
+            Some(seq) => Some(Segment { seq, ..segment }.id()),
+            None => self.chain_end().and_then(|end| end.last),
+        };
+        Chain { id: segment.id(), predecessor, recovered }
     }
 
     fn work_path(&self, segment: Segment, suffix: &str) -> PathBuf {
@@ -105,21 +134,34 @@ impl FeedDirs {
 
     /// Where the chain ends going by the newest object, for a directory with no record of it.
     pub fn chain_end_of_objects(&self) -> io::Result<Option<ChainEnd>> {
-        let mut completed = Completed::default();
+        let mut completed = Completed::of_kind(self.kind);
         completed.refresh(&self.completed)?;
         Ok(completed.objects.last_key_value().map(|(stem, _)| {
-            let manifest = Manifest::read(&self.completed.join(stem.manifest_name())).ok();
-            let ours = manifest.filter(|manifest| manifest.format_version > 0);
-            ChainEnd { last: ours.map(|manifest| manifest.id()), until_ns: stem.end_ns }
+            let name = self.kind.manifest_name(*stem, &self.kind.object_name(*stem));
+            // The original recorder's manifests name no run.
+            let last = durable::read_json::<SegmentId>(&self.completed.join(name)).ok();
+            ChainEnd { last: last.filter(|it| !it.run_id.is_empty()), until_ns: stem.end_ns }
         }))
     }
 
     /// [`Stage::Captured`] to [`Stage::Compressed`]. False if nothing could be salvaged.
     pub fn compress(&self, pending: &Pending, level: i32) -> io::Result<bool> {
+        match self.kind {
+            Kind::Datagrams => self.compress_with(assemble::assemble, pending, level),
+            Kind::Upstream => self.compress_with(venue::assemble, pending, level),
+        }
+    }
+
+    fn compress_with<M: Describes>(
+        &self,
+        assemble: fn(&Self, &Pending, &Path, i32) -> io::Result<Option<M>>,
+        pending: &Pending,
+        level: i32,
+    ) -> io::Result<bool> {
         let segment = pending.segment;
         let object = self.work_path(segment, listing::OBJECT);
         let attempt = || {
-            let Some(draft) = assemble::assemble(self, pending, &object, level)? else {
+            let Some(draft) = assemble(self, pending, &object, level)? else {
                 self.set_aside(pending)?;
                 return Ok(false);
             };
@@ -139,11 +181,9 @@ impl FeedDirs {
     fn set_aside(&self, pending: &Pending) -> io::Result<()> {
         let Segment { run, seq } = pending.segment;
         for (nth, path) in (run.0..).zip(&pending.files) {
-            if path.extension().is_some_and(|it| it == "pcapng") && fs::metadata(path)?.len() > 0 {
-                fs::rename(
-                    path,
-                    self.staging.join(format!("segment-{seq}.recovered-{nth}.pcapng")),
-                )?;
+            if self.is_part(path) && fs::metadata(path)?.len() > 0 {
+                let name = format!("segment-{seq}.recovered-{nth}.{}", self.part_extension());
+                fs::rename(path, self.staging.join(name))?;
             } else {
                 durable::remove(path)?;
             }
@@ -153,39 +193,61 @@ impl FeedDirs {
 
     /// [`Stage::Compressed`] to [`Stage::Hashed`], from the bytes that the disk holds.
     pub fn hash(&self, pending: &Pending) -> io::Result<()> {
+        match self.kind {
+            Kind::Datagrams => self.hash_as::<Manifest>(pending),
+            Kind::Upstream => self.hash_as::<venue::Manifest>(pending),
+        }
+    }
+
+    fn hash_as<M: Describes>(&self, pending: &Pending) -> io::Result<()> {
         let path = |suffix| self.work_path(pending.segment, suffix);
         // The object is durable by now, and a full disk needs the room for what follows.
-        let is_part = |file: &&PathBuf| file.extension().is_some_and(|it| it == "pcapng");
-        pending
-            .files
-            .iter()
-            .filter(is_part)
-            .try_for_each(|part| durable::remove(part).map(drop))?;
-        let mut manifest = Manifest::read(&path(listing::DRAFT))?;
-        (manifest.byte_count, manifest.sha256) = durable::digest(&path(listing::OBJECT))?;
+        let mut parts = pending.files.iter().filter(|file| self.is_part(file));
+        parts.try_for_each(|part| durable::remove(part).map(drop))?;
+        let mut manifest: M = durable::read_json(&path(listing::DRAFT))?;
+        manifest.set_digest(durable::digest(&path(listing::OBJECT))?);
         durable::write_json(&path(listing::TEMPORARY), &path(listing::READY), &manifest)?;
         durable::remove(&path(listing::DRAFT)).map(drop)
     }
 
     /// Publishes a [`Stage::Hashed`] segment: manifest first, as shippers expect.
+    pub fn release(&self, segment: Segment) -> io::Result<Published> {
+        let (name, holds, recovered) = match self.kind {
+            Kind::Datagrams => {
+                let it = self.publish(segment)?;
+                (it.names().0, (it.datagram_count, "datagrams"), it.recovered)
+            }
+            Kind::Upstream => {
+                let it: venue::Manifest = self.publish_as(segment)?;
+                (it.names().0, (it.message_count, "messages"), it.recovered)
+            }
+        };
+        Ok(Published { name, holds, recovered })
+    }
+
+    /// [`Self::release`] for a segment of datagrams, with its whole manifest.
     pub fn publish(&self, segment: Segment) -> io::Result<Manifest> {
+        self.publish_as(segment)
+    }
+
+    fn publish_as<M: Describes>(&self, segment: Segment) -> io::Result<M> {
         let path = |suffix| self.work_path(segment, suffix);
-        let mut manifest = Manifest::read(&path(listing::READY))?;
+        let mut manifest: M = durable::read_json(&path(listing::READY))?;
+        let (stem, id, predecessor) = manifest.place();
         if path(listing::OBJECT).exists() {
             // What came between was evicted or lost before it could be published.
-            if let Some(end) = self.chain_end().filter(|end| end.last != manifest.predecessor) {
-                manifest.losses.insert(0, Loss::blind(end.until_ns, manifest.start_ns));
+            if let Some(end) = self.chain_end().filter(|end| end.last != predecessor) {
+                manifest.losses_mut().insert(0, Loss::blind(end.until_ns, stem.start_ns));
             }
             fs::create_dir_all(&self.completed)?;
-            let stem = manifest.stem();
-            let placed = self.completed.join(stem.manifest_name());
+            let (object, placed) = manifest.names();
+            let [object, placed] = [object, placed].map(|name| self.completed.join(name));
             durable::write_json(&path(listing::TEMPORARY), &placed, &manifest)?;
-            let object = self.completed.join(stem.object_name());
             fs::rename(path(listing::OBJECT), &object)
                 .inspect_err(|_| drop(durable::remove(&placed)))?;
             durable::sync_dir(&self.completed)?;
         }
-        self.set_chain_end(&ChainEnd { last: Some(manifest.id()), until_ns: manifest.end_ns })?;
+        self.set_chain_end(&ChainEnd { last: Some(id), until_ns: stem.end_ns })?;
         durable::remove(&path(listing::DRAFT))?;
         durable::remove(&path(listing::READY))?;
         Ok(manifest)
@@ -200,9 +262,14 @@ impl FeedDirs {
 
     /// Deletes a published object, then its manifest. False if it was already gone.
     pub fn evict(&self, stem: &Stem) -> io::Result<bool> {
-        let compressed = durable::remove(&self.completed.join(stem.object_name()))?;
-        let plain = durable::remove(&self.completed.join(format!("{stem}.pcapng")))?;
-        durable::remove(&self.completed.join(stem.manifest_name()))?;
-        Ok(compressed || plain)
+        let names = [self.kind.object_name(*stem), self.kind.plain_name(*stem)];
+        let mut deleted = false;
+        for name in &names {
+            deleted |= durable::remove(&self.completed.join(name))?;
+        }
+        for name in &names {
+            durable::remove(&self.completed.join(self.kind.manifest_name(*stem, name)))?;
+        }
+        Ok(deleted)
     }
 }
