@@ -141,7 +141,8 @@ fn ours(dir: &Path, traffic: &Traffic) -> anyhow::Result<(Cost, f64)> {
     let whole_job = children_ns() - before;
     let inputs =
         Found::at(&[dir.join("completed")]).recordings.into_iter().flat_map(|it| it.inputs);
-    let manifests: Vec<_> = inputs.filter_map(|input| input.manifest).collect();
+    let manifests: Vec<_> =
+        inputs.filter_map(|it| dz_storage::Input::of(&it.path).ok()?.manifest).collect();
     let kept = manifests.iter().map(|it| it.datagram_count).sum::<u64>() as f64;
     shell(dir, "zstd -qdc completed/*/*.zst | zstd -q3 -o level3.zst")?;
     let size = manifests.iter().map(|it| it.byte_count).sum::<u64>() as f64
