@@ -53,6 +53,15 @@ pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// Turns "the disk is full" into `None`, for what can be done later.
+pub fn if_room<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    use io::ErrorKind::{QuotaExceeded, StorageFull};
+    match result {
+        Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
 /// False if it was already gone.
 pub fn remove(path: &Path) -> io::Result<bool> {
     Ok(if_present(fs::remove_file(path))?.is_some())

@@ -99,6 +99,7 @@ async fn turn_pipes<O: Output>(
     let (mut stop_at, mut packets, mut active_at) = (None, 0, None::<Instant>);
     loop {
         context.fault_point();
+        context.beat();
         let now = Now::read();
         if context.stop.is_requested() && *stop_at.get_or_insert(now.instant + GRACE) <= now.instant
         {
