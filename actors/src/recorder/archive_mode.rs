@@ -134,7 +134,7 @@ pub(super) fn watched_until(archive: &Archive, until_ns: u64) {
 
 /// Prepares a feed's directories, and raises `run` above the runs found there. True if the feed
 /// was recorded before.
-fn take_over(dirs: &FeedDirs, run: &mut RunId) -> anyhow::Result<bool> {
+pub(crate) fn take_over(dirs: &FeedDirs, run: &mut RunId) -> anyhow::Result<bool> {
     dirs.create()?;
     let listing = Listing::of(&dirs.staging)?;
     listing.litter.iter().try_for_each(|path| durable::remove(path).map(drop))?;

@@ -1,6 +1,6 @@
 //! The record graph: starts every actor, and stops them upstream first.
 
-mod archive_mode;
+pub(crate) mod archive_mode;
 #[cfg(feature = "rows")]
 mod inline_mode;
 
@@ -254,7 +254,7 @@ impl Joined {
 }
 
 /// The lock is on the directory itself, so it leaves no file and dies with the process.
-fn lock_dir(key: &str, dir: &Path) -> anyhow::Result<std::fs::File> {
+pub(crate) fn lock_dir(key: &str, dir: &Path) -> anyhow::Result<std::fs::File> {
     fs::create_dir_all(dir)?;
     let handle: std::fs::File = fs::File::open(dir)?.into();
     match crate::patiently(|| handle.try_lock()) {
