@@ -63,8 +63,8 @@ impl Entry {
 
 pub struct Ledger {
     path: PathBuf,
-    file: fs::File,
-    _lock: std::fs::File,
+    /// Unset while the disk has had no room for a new ledger.
+    handles: Option<Handles>,
     entries: HashMap<(String, String), Entry>,
     /// Each feed's derived entries, in order.
     chains: HashMap<String, BTreeMap<Order, (String, String)>>,
@@ -74,9 +74,13 @@ pub struct Ledger {
     torn: bool,
 }
 
-impl Ledger {
-    /// Creates it if need be. Refuses if another process has it open.
-    pub fn open(path: &Path) -> io::Result<Self> {
+struct Handles {
+    file: fs::File,
+    _lock: std::fs::File,
+}
+
+impl Handles {
+    fn open(path: &Path) -> io::Result<Self> {
         let receipts = receipts_dir(path);
         fs::create_dir_all(&receipts)?;
         let lock = std::fs::File::from(fs::File::open(&receipts)?);
@@ -85,16 +89,28 @@ impl Ledger {
         })?;
         let file = fs::OpenOptions::new().create(true).append(true).open(path)?;
         durable::sync_dir(std::path::absolute(path)?.parent().unwrap_or(path))?;
-        let bytes = fs::read(path)?;
+        Ok(Self { file, _lock: lock })
+    }
+}
+
+impl Ledger {
+    /// Creates it if need be. Refuses if another process has it open.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let handles = durable::if_room(Handles::open(path))?;
+        let bytes = durable::if_present(fs::read(path))?.unwrap_or_default();
         let (entries, chains) = Default::default();
         let torn = bytes.last().is_some_and(|last| *last != b'\n');
-        let mut ledger =
-            Self { path: path.into(), file, _lock: lock, entries, chains, lines: 0, torn };
+        let mut ledger = Self { path: path.into(), handles, entries, chains, lines: 0, torn };
         for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{FEFF}').lines() {
             ledger.lines += 1;
             serde_json::from_str(line).into_iter().for_each(|entry| ledger.insert(entry));
         }
         Ok(ledger)
+    }
+
+    fn file(&mut self) -> io::Result<&mut fs::File> {
+        let handles = self.handles.take().map_or_else(|| Handles::open(&self.path), Ok)?;
+        Ok(&mut self.handles.insert(handles).file)
     }
 
     fn insert(&mut self, entry: Entry) {
@@ -124,10 +140,11 @@ impl Ledger {
 
     /// Returns once the lines are durable. Their receipts must be written first.
     pub fn append(&mut self, entries: &[Entry]) -> io::Result<()> {
+        self.file()?;
         durable::sync_dir(&receipts_dir(&self.path))?;
         let lead = if std::mem::replace(&mut self.torn, true) { "\n" } else { "" };
-        self.file.write_all(&[lead.as_bytes(), &lines(entries)?].concat())?;
-        self.file.sync_data()?;
+        self.file()?.write_all(&[lead.as_bytes(), &lines(entries)?].concat())?;
+        self.file()?.sync_data()?;
         (self.torn, self.lines) = (false, self.lines + entries.len());
         entries.iter().for_each(|entry| self.insert(entry.clone()));
         Ok(())
@@ -136,13 +153,13 @@ impl Ledger {
     /// Drops the entries that `keep` does not want.
     pub fn compact(&mut self, keep: impl Fn(&Entry) -> bool) -> io::Result<()> {
         let mut kept: Vec<_> = self.entries.values().filter(|entry| keep(entry)).collect();
-        if kept.len() == self.lines {
+        if kept.len() == self.lines || self.handles.is_none() {
             return Ok(());
         }
         kept.sort_by_key(|entry| (entry.loaded_at_ns, &entry.object_key));
         let kept: Vec<_> = kept.into_iter().cloned().collect();
         durable::write(&self.path.with_added_extension("compacting"), &self.path, &lines(&kept)?)?;
-        self.file = fs::OpenOptions::new().append(true).open(&self.path)?;
+        *self.file()? = fs::OpenOptions::new().append(true).open(&self.path)?;
         self.entries.clear();
         (self.chains, self.lines, self.torn) = (HashMap::new(), kept.len(), false);
         kept.into_iter().for_each(|entry| self.insert(entry));
@@ -181,11 +198,14 @@ impl Receipts {
     }
 
     pub fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        fs::create_dir_all(&self.0)?;
         durable::write(&self.path(&format!("{name}.tmp")), &self.path(name), bytes)
     }
 
     pub fn names(&self) -> io::Result<Vec<String>> {
-        fs::read_dir(&self.0)?
+        durable::if_present(fs::read_dir(&self.0))?
+            .into_iter()
+            .flatten()
             .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
             .collect()
     }

@@ -77,10 +77,10 @@ impl Spool {
 
     /// Adopts what an earlier run left. Also returns the state that its last window was stored with.
     pub fn open(dir: &Path, budget: u64) -> io::Result<(Self, Option<Vec<u8>>)> {
-        fs::create_dir_all(dir)?;
+        let made = durable::if_room(fs::create_dir_all(dir))?;
         durable::remove(&dir.join(TEMPORARY))?;
         let mut windows = BTreeMap::new();
-        for entry in fs::read_dir(dir)? {
+        for entry in made.map(|()| fs::read_dir(dir)).transpose()?.into_iter().flatten() {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
             let Some((start_ns, ordinal)) = name.strip_suffix(SUFFIX).and_then(parse_name) else {
@@ -128,6 +128,7 @@ impl Spool {
     ) -> io::Result<()> {
         let head = Head { object_key: object_key.into(), start_ns, ordinal: self.next_ordinal };
         self.next_ordinal = self.next_ordinal.saturating_add(1);
+        fs::create_dir_all(&self.dir)?;
         let (file, state) =
             (encode(&head, sections)?, encode(&head, &sections[..sections.len().min(1)])?);
         let [bytes, state_bytes] =
@@ -165,6 +166,11 @@ impl Spool {
             self.state_bytes = state_bytes;
         }
         stuck
+    }
+
+    /// Whether the window last given to [`Self::store`] is on disk, whatever that returned.
+    pub fn holds_latest(&self) -> bool {
+        self.windows.contains_key(&self.next_ordinal.wrapping_sub(1))
     }
 
     /// Returns the bytes that this frees.
@@ -231,6 +237,7 @@ mod tests {
         assert_eq!((ordinals(&spool), spool.evicted), (vec![0, 4, 5], 3));
         spool.store("huge", 5, &[vec![], vec![0; 1 << 20]], |_| false).unwrap();
         assert_eq!((ordinals(&spool), spool.evicted), (vec![0, 4, 5], 4));
+        assert!(!spool.holds_latest());
     }
 
     #[test]
@@ -240,7 +247,7 @@ mod tests {
         (0..3).for_each(|state| store(&mut spool, state, 9).unwrap());
         let stuck = spool.windows[&0].path.clone();
         fs::remove_file(&stuck).and_then(|()| fs::create_dir(&stuck)).unwrap();
-        assert!(store(&mut spool, 3, 9).is_err());
+        assert!(store(&mut spool, 3, 9).is_err() && spool.holds_latest());
         assert_eq!(ordinals(&spool), [0, 2, 3]);
 
         fs::remove_dir(&stuck).unwrap();

@@ -20,7 +20,7 @@ pub(crate) fn render(out: &mut Exposition, labels: &Labels, feed: &InlineFeed, d
         (("inline_posts_failed_total", "Posts that failed after all their attempts."), posted.failed_posts),
         (("inline_stage_restarts_total", "Times that the deriver, the replayer or the poster failed and was started again."), restarts),
         (("inline_windows_evicted_total", "Windows deleted to keep the spool within its budget."), report.evicted),
-        (("inline_windows_discarded_total", "Windows that were damaged, or could not be written."), report.discarded),
+        (("inline_windows_discarded_total", "Windows that were damaged, or still could not be written at shutdown."), report.discarded),
     ] {
         out.count(family, labels, value);
     }

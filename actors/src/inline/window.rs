@@ -1,6 +1,7 @@
 //! The deriver actor: cuts one feed into windows, derives each as an object would be, and spools it.
 
 use std::cell::RefCell;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -9,12 +10,13 @@ use dz_analysis::Deriver;
 use dz_analysis::loss::Opening;
 use dz_runtime::{Context, wall_ns};
 use dz_schemas::{Derivation, Origin, Rows};
+use dz_storage::spool::Window;
 use dz_storage::staging::RunId;
 use dz_storage::{ObjectHeader, durable, key_prefix};
 use dz_wire::{Chain, Datagram, Observer, SegmentId};
 
 use super::batch::{Batch, Batches, Item};
-use super::{InlineFeed, InlineSettings};
+use super::{InlineFeed, InlineSettings, RETRY_AFTER};
 use crate::derive::Totals;
 use crate::lock;
 
@@ -28,7 +30,7 @@ pub(crate) struct Windows {
     header: ObjectHeader,
     packed_max: u64,
     input: Input,
-    /// As of the last window, packed.
+    /// As of the last spooled window, packed.
     state: Option<Vec<u8>>,
     number: u64,
     /// The latest window, unless something may have been lost since.
@@ -113,22 +115,24 @@ impl Windows {
             packed_max,
             input,
             state,
-
             number: 0,
             predecessor: None,
             run,
         }
     }
 
-    pub fn run(&mut self, context: &Context) -> anyhow::Result<()> {
-        // A panic loses the open window, so what follows does not carry on from the last.
+    /// Goes back to the last window that was spooled. What came since is lost, and so is blind.
+    fn resume(&mut self) -> Deriver {
         self.predecessor = None;
         let resumed = self.state.as_deref().map(durable::unpack).transpose();
         let resumed = resumed.inspect_err(|error| {
             self.feed.fault(format!("the spool's state is unreadable: {error}"))
         });
-        let (mut deriver, mut idle_since) =
-            (resumed.ok().flatten().unwrap_or_default(), Instant::now());
+        resumed.ok().flatten().unwrap_or_default()
+    }
+
+    pub fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        let (mut deriver, mut idle_since) = (self.resume(), Instant::now());
         loop {
             match self.input.peek(context) {
                 Next::Item(Item::Datagram(first, ..)) => {
@@ -138,8 +142,11 @@ impl Windows {
                     self.input.next += 1;
                     match item {
                         Item::Note(note) => deriver.note(&note),
-                        Item::Quiet(now_ns) => self
-                            .between_windows(&mut deriver, |it, emit| it.pass_time(now_ns, emit)),
+                        Item::Quiet(now_ns) => {
+                            self.between_windows(&mut deriver, context, |it, emit| {
+                                it.pass_time(now_ns, emit)
+                            })
+                        }
                         Item::Datagram(..) => {}
                     }
                     continue;
@@ -147,7 +154,7 @@ impl Windows {
                 Next::Nothing if idle_since.elapsed() < self.settings.window_interval => continue,
                 Next::Nothing => lock(&self.feed.report).empty += 1,
                 Next::End => {
-                    self.between_windows(&mut deriver, |it, emit| _ = it.finish(emit));
+                    self.between_windows(&mut deriver, context, |it, emit| _ = it.finish(emit));
                     return Ok(());
                 }
             }
@@ -210,14 +217,15 @@ impl Windows {
         }
         deriving.close();
         lock(&self.feed.report).derived += 1;
-        self.spool(deriver, &object_key, start_ns, packed.into_inner());
         self.predecessor = Some(id);
+        self.spool(deriver, (&object_key, start_ns), packed.into_inner(), context);
     }
 
     /// Spools the rows that time alone brings. They name the latest window.
     fn between_windows(
         &mut self,
         deriver: &mut Deriver,
+        context: &Context,
         step: impl FnOnce(&mut Deriver, &mut dyn FnMut(&Rows)),
     ) {
         let mut packed = Packed::default();
@@ -225,30 +233,54 @@ impl Windows {
         if !packed.sections.is_empty() {
             let (now_ns, prefix) =
                 (wall_ns(), key_prefix(&self.header.feed, &self.header.identity));
-            self.spool(deriver, &format!("live/{prefix}/{now_ns}-quiet"), now_ns, packed);
+            self.spool(
+                deriver,
+                (&format!("live/{prefix}/{now_ns}-quiet"), now_ns),
+                packed,
+                context,
+            );
         }
     }
 
-    fn spool(&mut self, deriver: &Deriver, object_key: &str, start_ns: u64, mut packed: Packed) {
+    /// Waits for a disk that cannot be written, while capture drops and declares.
+    fn spool(
+        &mut self,
+        deriver: &mut Deriver,
+        (object_key, start_ns): (&str, u64),
+        mut packed: Packed,
+        context: &Context,
+    ) {
         let state = durable::pack(deriver).expect("packing into memory cannot fail");
-        packed.sections.insert(0, self.state.insert(state).clone());
+        packed.sections.insert(0, state);
         lock(&self.feed.report).rows.add(&packed.totals);
-        let acknowledged = self.feed.outbox.acknowledged_files();
-        let (stored, evicted) = self.feed.with_spool(|spool| {
-            let before = spool.evicted;
-            (
-                spool.store(object_key, start_ns, &packed.sections, |it| {
-                    acknowledged.contains(&it.path)
-                }),
-                spool.evicted - before,
-            )
-        });
-        self.feed.unwritable.store(stored.is_err(), Relaxed);
-        if let Err(error) = stored {
-            lock(&self.feed.report).discarded += 1;
-            self.feed.fault(format!("cannot spool a window: {error}"));
-        } else if evicted > 0 {
-            self.feed.fault(format!("the spool is full; windows evicted: {evicted}"));
+        loop {
+            let acknowledged = self.feed.outbox.acknowledged_files();
+            let (stored, kept, evicted) = self.feed.with_spool(|spool| {
+                let (before, goes_last) =
+                    (spool.evicted, |it: &Window| acknowledged.contains(&it.path));
+                let stored = spool.store(object_key, start_ns, &packed.sections, goes_last);
+                (stored, spool.holds_latest(), spool.evicted - before)
+            });
+            self.feed.unwritable.store(stored.is_err(), Relaxed);
+            if let Err(error) = &stored {
+                self.feed.fault(format!("cannot spool a window: {error}"));
+            } else if evicted > 0 {
+                self.feed.fault(format!("the spool is full; windows evicted: {evicted}"));
+            }
+            if kept {
+                self.state = Some(packed.sections.swap_remove(0));
+                return;
+            }
+            // On a full disk, only deleting windows that the sink has makes room for their ledger
+            // lines. The poster's next try then comes first.
+            let delete = |path: &&PathBuf| durable::remove(path).unwrap_or(false);
+            let freed = stored.is_err() && acknowledged.iter().filter(delete).count() > 0;
+            let wait = if freed { RETRY_AFTER * 2 } else { RETRY_AFTER / 2 };
+            if stored.is_ok() || context.stop.sleep(wait) {
+                lock(&self.feed.report).discarded += u64::from(stored.is_err());
+                *deriver = self.resume();
+                return;
+            }
         }
     }
 }

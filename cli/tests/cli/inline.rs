@@ -319,6 +319,36 @@ fn a_full_spool_evicts_its_oldest_and_a_damaged_window_is_discarded() {
 }
 
 #[test]
+fn a_disk_that_the_spool_has_filled_empties_again_and_costs_only_what_is_declared() {
+    let Some(mut rig) = Rig::new() else { return };
+    let Some((store, ())) = Store::with_schema(&rig).zip(rig.mount("tmpfs", 1)) else { return };
+    let (endpoint, script) = proxy(&store);
+    script.lock().unwrap().always = Some(Trouble::Answer("503 Unavailable\r\n\r\n".into()));
+    rig.sh("mkdir disk/spool; ln -s disk/spool spool; fallocate -l 900K disk/other");
+    let destination = store.table(&endpoint) + "attempts = 1\ninsert_max_delay = 0";
+    configure(&rig, "", "window_interval = \"50ms\"\nring_datagrams = 64", &destination);
+    rig.sh("sed -i s,ledger.jsonl,disk/ledger, inline.toml");
+    let (recorder, traffic) = (start(&rig), Numbered::to(0, 100).in_background(1));
+    wait_until("drops", || scraped("inline_ring_dropped_total") > 0.0);
+    rig.sh("cat /dev/zero >> disk/other 2>/dev/null || true");
+    assert_eq!(scraped("writable"), 0.0);
+    script.lock().unwrap().always = None;
+    wait_until("it has room", || scraped("writable") == 1.0);
+    let mut sent = traffic.finish();
+    wait_until("the last one lands", || {
+        sent.send_on("pub0", 1);
+        pause(200);
+        scraped("inline_spool_windows") == 0.0
+    });
+    recorder.stop();
+    let sum = "(SELECT count() FROM db.datagram FINAL) + sumIf(missing_count, reason = 'own_loss')";
+    assert_eq!(
+        store.query(&format!("SELECT {sum} FROM db.sequence_gap FINAL")),
+        sent.sent.len().to_string()
+    );
+}
+
+#[test]
 fn check_names_the_mode_first_and_validates_both_files() {
     let Some(rig) = Rig::new() else { return };
     let check = || rig.run(&format!("{LINE} --check"));
