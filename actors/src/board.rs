@@ -87,6 +87,10 @@ impl Board {
         self.actors.get().map_or(&[], Vec::as_slice)
     }
 
+    pub fn capture_actors(&self) -> impl Iterator<Item = &Arc<ActorState>> {
+        self.actors().iter().filter(|actor| actor.spec.name.starts_with("capture-"))
+    }
+
     /// What keeps the process from being healthy.
     pub fn unhealthy(&self) -> Vec<String> {
         let down = self.actors().iter().filter(|actor| !actor.is_running());

@@ -13,6 +13,7 @@ use dz_storage::{durable, parse_time};
 
 use crate::config::loader::LoaderConfig;
 use crate::logging::{self, LIFECYCLE};
+use crate::notify::Manager;
 use crate::signals::Signals;
 use crate::text::plain;
 
@@ -97,8 +98,13 @@ impl Cli {
         let (signals, loader) = (Signals::listen()?, Loader::start(&settings, sink)?);
         summary.iter().for_each(|line| tracing::info!(target: LIFECYCLE, "{line}"));
         tracing::info!(target: LIFECYCLE, "metrics on http://{}/metrics", loader.metrics_addr());
-        let tick = Duration::from_millis(if self.watch { 60_000 } else { 5 });
-        while !loader.is_done() && !signals.stop_within(tick) {}
+        let manager = Manager::ready();
+        let tick = if self.watch { manager.period } else { Duration::from_millis(5) };
+        // `is_done` takes the locks that the actors share, so a deadlock there trips the watchdog.
+        while !loader.is_done() && !signals.stop_within(tick) {
+            manager.alive();
+        }
+        manager.stopping();
         let LoadSummary { objects, rows, unloaded, damaged, failures } = loader.stop();
         tracing::info!(target: LIFECYCLE, "{objects} objects loaded, {rows} rows, {unloaded} not loaded yet, {damaged} damaged, {failures} failures");
         Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })

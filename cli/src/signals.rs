@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::Duration;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
 
@@ -38,16 +38,12 @@ impl Signals {
 
     /// Waits up to `limit` for a request to stop.
     #[cfg(feature = "rows")]
-    pub fn stop_within(&self, limit: std::time::Duration) -> bool {
-        self.0.recv_timeout(limit) == Ok(Request::Stop)
+    pub fn stop_within(&self, limit: Duration) -> bool {
+        self.within(limit) == Some(Request::Stop)
     }
 
-    /// Waits for a signal. Reaching `deadline` is a request to stop.
-    pub fn next(&self, deadline: Option<Instant>) -> Request {
-        let request = match deadline {
-            Some(at) => self.0.recv_timeout(at.saturating_duration_since(Instant::now())).ok(),
-            None => self.0.recv().ok(),
-        };
-        request.unwrap_or(Request::Stop)
+    /// Waits up to `limit` for a signal.
+    pub fn within(&self, limit: Duration) -> Option<Request> {
+        self.0.recv_timeout(limit).ok()
     }
 }

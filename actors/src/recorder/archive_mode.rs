@@ -112,8 +112,7 @@ impl Recorder {
 
 /// Called as each stage after capture is stopped. Returns how long shutdown may take.
 pub(super) fn winding_down(board: &Board, archive: &Archive) -> Duration {
-    let capturing =
-        board.actors().iter().any(|it| it.spec.name.starts_with("capture-") && it.is_running());
+    let capturing = board.capture_actors().any(|it| it.is_running());
     archive.capture_ended.store(!capturing, Release);
     SHUTDOWN_LIMIT
 }
@@ -135,7 +134,10 @@ pub(super) fn watched_until(archive: &Archive, until_ns: u64) {
 /// Prepares a feed's directories, and raises `run` above the runs found there. True if the feed
 /// was recorded before.
 pub(crate) fn take_over(dirs: &FeedDirs, run: &mut RunId) -> anyhow::Result<bool> {
-    dirs.create()?;
+    // The rotator makes them once there is room. Without them, no earlier run can be carried on.
+    if durable::if_room(dirs.create())?.is_none() {
+        return Ok(false);
+    }
     let listing = Listing::of(&dirs.staging)?;
     listing.litter.iter().try_for_each(|path| durable::remove(path).map(drop))?;
     let (mut end, known) = dirs.chain_end().map_or((None, false), |end| (Some(end), true));

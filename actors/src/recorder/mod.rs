@@ -41,6 +41,8 @@ pub struct Recorder {
     supervisor: Supervisor,
     board: Arc<Board>,
     metrics_addr: SocketAddr,
+    /// Of each capture actor, when they were last looked at.
+    beats: Vec<u64>,
     _locks: Vec<std::fs::File>,
 }
 
@@ -102,7 +104,8 @@ impl Recorder {
         let board =
             Arc::new(Board { identity, mode, run, feeds, store, actors: Default::default() });
         let (supervisor, metrics_addr) = (Supervisor::new(SystemClock), metrics.local_addr()?);
-        let mut recorder = Self { supervisor, board, metrics_addr, _locks: locks };
+        let mut recorder =
+            Self { supervisor, board, metrics_addr, beats: Vec::new(), _locks: locks };
 
         let specs = placement
             .capture_cpus
@@ -166,6 +169,19 @@ impl Recorder {
 
     pub fn metrics_addr(&self) -> SocketAddr {
         self.metrics_addr
+    }
+
+    /// What keeps it from recording every feed.
+    pub fn problems(&self) -> Vec<String> {
+        self.board.unready()
+    }
+
+    /// Whether every capture actor has turned since the last call. They do so ten times a second
+    /// at least, and wait for no device, disk or server, so one that has not is stuck.
+    pub fn has_turned(&mut self) -> bool {
+        let beats: Vec<_> = self.board.capture_actors().map(|it| it.beats()).collect();
+        let before = std::mem::replace(&mut self.beats, beats);
+        before.iter().zip(&self.beats).all(|(before, now)| before != now)
     }
 
     /// Ends every open segment or window now.

@@ -1,13 +1,42 @@
 //! `dz-recorder manual`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
+
+use clap::CommandFactory;
+use clap_complete::{Generator, Shell};
 
 /// Write man pages and shell completions
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Laid out as /usr/share is, so ~/.local/share installs them for one user
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+}
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        anyhow::bail!("not built yet")
+        let programs = [
+            ("dz-recorder", super::Cli::command()),
+            #[cfg(feature = "rows")]
+            ("dz-recorder-load", crate::load::Cli::command()),
+        ];
+        let dir =
+            |name: &str| fs_err::create_dir_all(self.out.join(name)).map(|()| self.out.join(name));
+        for (name, command) in programs {
+            let mut command = command.name(name).bin_name(name).version(crate::VERSION);
+            clap_mangen::generate_to(command.clone(), dir("man/man1")?)?;
+            command.build();
+            for (shell, place) in [
+                (Shell::Bash, "bash-completion/completions"),
+                (Shell::Zsh, "zsh/vendor-completions"),
+                (Shell::Fish, "fish/vendor_completions.d"),
+            ] {
+                let mut script = Vec::new();
+                shell.try_generate(&command, &mut script)?;
+                fs_err::write(dir(place)?.join(shell.file_name(name)), script)?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
     }
 }

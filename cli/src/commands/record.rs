@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use dz_actors::{CaptureMode, Placement, Recorder, Settings, preflight, ring_bytes};
@@ -12,6 +12,7 @@ use dz_storage::pcapng::SNAP_LEN;
 use crate::config::recorder::RecorderConfig;
 use crate::config::{Document, Interval};
 use crate::logging::{self, LIFECYCLE};
+use crate::notify::Manager;
 use crate::signals::{Request, Signals};
 use crate::text::plain;
 
@@ -57,16 +58,26 @@ impl Args {
         let signals = Signals::listen()?;
         tracing::info!(target: LIFECYCLE, "dz-recorder {} ({})", crate::VERSION, crate::COMMIT);
         summary.iter().for_each(|line| tracing::info!(target: LIFECYCLE, "{line}"));
-        let recorder = mode.start(&settings)?;
+        let mut recorder = mode.start(&settings)?;
         tracing::info!(target: LIFECYCLE, "metrics on http://{}/metrics", recorder.metrics_addr());
         for feed in &settings.feeds {
             let staging = mode.dir(&settings).join(&feed.spec);
             tracing::info!(target: LIFECYCLE, "feed {} recording to {}", feed.spec, staging.display());
         }
-        let deadline = self.run_for.and_then(|it| Instant::now().checked_add(it.duration()));
-        while signals.next(deadline) == Request::Rotate {
-            recorder.rotate();
+        let (manager, started) = (Manager::ready(), Instant::now());
+        let run_for = self.run_for.map_or(Duration::MAX, Interval::duration);
+        while let Some(left) = run_for.checked_sub(started.elapsed()) {
+            manager.report(&recorder.problems());
+            match signals.within(left.min(manager.period)) {
+                Some(Request::Stop) => break,
+                Some(Request::Rotate) => recorder.rotate(),
+                None => {}
+            }
+            if recorder.has_turned() {
+                manager.alive();
+            }
         }
+        manager.stopping();
         recorder.stop().iter().for_each(|feed| tracing::info!(target: LIFECYCLE, "{feed}"));
         Ok(ExitCode::SUCCESS)
     }

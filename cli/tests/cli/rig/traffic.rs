@@ -137,7 +137,12 @@ impl Tun {
 
     /// Takes an Ethernet frame, and delivers the packet inside.
     pub fn deliver(&mut self, frame: &[u8]) {
-        self.0.write_all(&frame[ETHERNET_LEN..]).unwrap();
+        assert!(self.offer(frame), "the device is down");
+    }
+
+    /// False if the device refused it.
+    pub fn offer(&mut self, frame: &[u8]) -> bool {
+        self.0.write_all(&frame[ETHERNET_LEN..]).is_ok()
     }
 
     pub fn send(&mut self, feed: &mut Numbered, count: usize) {

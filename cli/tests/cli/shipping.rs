@@ -1,1 +1,0 @@
-//! What ships: examples, units, alerts and dashboards.
