@@ -62,6 +62,8 @@ pub(crate) struct ArchiveReport {
     pub retained: u64,
     pub unpublished: u64,
     pub oldest_ns: Option<u64>,
+    /// The start of the object that eviction would take next.
+    pub oldest_unheld_ns: Option<u64>,
     pub bytes: u64,
     /// When, in Unix nanoseconds, and what.
     pub last_fault: Option<(u64, String)>,

@@ -145,8 +145,10 @@ impl Rotator {
         });
         let (mut items, mut victims, mut ours) = (Vec::new(), Vec::new(), 0);
         for (index, (listing, open_bytes)) in listings.iter().enumerate() {
-            let (feed_items, feed_victims) =
-                self.candidates(index, listing, &holds).into_iter().unzip();
+            let candidates = self.candidates(index, listing, &holds);
+            let next = candidates.iter().find(|it| !it.0.held && matches!(it.1, Victim::Object(_)));
+            lock(&archive.feeds[index].report).oldest_unheld_ns = next.map(|it| it.0.start_ns);
+            let (feed_items, feed_victims) = candidates.into_iter().unzip();
             items.push(feed_items);
             victims.push(feed_victims);
             ours += self.publish_usage(index, listing, *open_bytes);

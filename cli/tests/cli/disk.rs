@@ -207,6 +207,10 @@ fn a_busy_feed_borrows_the_budget_and_evicts_its_oldest_but_not_what_is_held() {
     let kept = objects(&rig, 0);
     assert!(kept[0] == early[0] && !kept.contains(&early[1]) && kept.len() >= 12, "{kept:?}");
     assert_eq!(objects(&rig, 1).len(), 1);
+    let (before_ns, text) = (dz_runtime::wall_ns(), http(METRICS, "GET /metrics", "").1);
+    let retention = metric(&text, "dz_recorder_archive_retention_seconds", "f0");
+    let held_ns = dz_storage::Stem::of_object(&early[0]).unwrap().start_ns;
+    assert!(retention > 0.0 && retention < (before_ns - held_ns) as f64 / 1e9);
     hold(0, dz_runtime::wall_ns()).refused(&["half of archive.staging_max"]);
     let mut evicted = dz_storage::CaptureFile::from_reader("evicted".as_ref(), reader).unwrap();
     dz_wire::Source::drain(&mut evicted, &mut |_: &dz_wire::Datagram| ()).unwrap();
