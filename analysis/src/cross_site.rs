@@ -3,9 +3,10 @@
 //! The view `sequence_gap_cross_site` states the same rule in SQL, and a test holds the two equal.
 
 use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::sync::Arc;
 
-use dz_schemas::{GapRow, Reason, Time};
+use dz_schemas::{GapRow, Reason, RunRow, Time};
 use dz_wire::{ChannelInstance, SECOND};
 use foldhash::HashMap;
 
@@ -35,9 +36,9 @@ pub struct Piece<'a> {
     /// The other vantages that hold any of it.
     pub seen_at: Vec<usize>,
     /// The other sites that prove that they missed any of it.
-    pub absent: Vec<&'a str>,
+    pub absent: Vec<Arc<str>>,
     /// The other sites that record the instance and neither hold it nor prove that they missed it.
-    pub withholding: Vec<&'a str>,
+    pub withholding: Vec<Arc<str>>,
 }
 
 impl Piece<'_> {
@@ -46,12 +47,9 @@ impl Piece<'_> {
     }
 }
 
-/// A vantage's proof that it holds some numbers, or that they never reached it.
-#[derive(Clone, Copy)]
-struct Witness {
-    vantage: usize,
-    held: bool,
-    seqs: (u64, u64),
+/// When some numbers were sent and received: the least and greatest time of each.
+#[derive(Clone, Copy, Debug)]
+pub struct Times {
     sent: (u64, u64),
     received: (u64, u64),
 }
@@ -61,84 +59,164 @@ fn ordered(a: Time, b: Time) -> (u64, u64) {
     (a.min(b).0.min(i64::MAX as u64), a.max(b).0.min(i64::MAX as u64))
 }
 
-impl Witness {
-    fn of_gap(vantage: usize, gap: &GapRow) -> Self {
-        Self {
-            vantage,
-            held: false,
-            seqs: (gap.missing_from, gap.missing_to),
-            sent: ordered(gap.before_send_ts, gap.after_send_ts),
-            received: ordered(gap.before_ts, gap.after_ts),
-        }
+impl Times {
+    pub fn of_gap(gap: &GapRow) -> Self {
+        let sent = ordered(gap.before_send_ts, gap.after_send_ts);
+        Self { sent, received: ordered(gap.before_ts, gap.after_ts) }
+    }
+
+    pub fn of_run(run: &RunRow) -> Self {
+        let sent = ordered(run.first_send_ts, run.last_send_ts);
+        Self { sent, received: ordered(run.first_ts, run.last_ts) }
+    }
+
+    /// The least that covers both.
+    pub fn with(self, other: Self) -> Self {
+        let hull = |a: (u64, u64), b: (u64, u64)| (a.0.min(b.0), a.1.max(b.1));
+        Self { sent: hull(self.sent, other.sent), received: hull(self.received, other.received) }
     }
 
     /// Send times are on one clock at every site, and two eras never share any.
-    fn is_about(&self, gap: &Self) -> bool {
+    pub fn meets(self, other: Self) -> bool {
         let overlap =
             |a: (u64, u64), b: (u64, u64), slack| a.0 <= b.1 + slack && b.0 <= a.1 + slack;
-        overlap(self.sent, gap.sent, 0) && overlap(self.received, gap.received, CLOCK_SLACK_NS)
+        overlap(self.sent, other.sent, 0) && overlap(self.received, other.received, CLOCK_SLACK_NS)
     }
 }
 
-type SeriesKey = (ChannelInstance, Ipv4Addr, u8);
+/// A vantage's proof that it holds some numbers, or that they never reached it.
+#[derive(Clone, Copy)]
+struct Witness {
+    vantage: usize,
+    held: bool,
+    seqs: (u64, u64),
+}
+
+/// Where each vantage is, and on which days it recorded what.
+#[derive(Clone, Debug, Default)]
+pub struct Sites {
+    names: Vec<Arc<str>>,
+    days: HashMap<(ChannelInstance, Ipv4Addr), Vec<(usize, u64)>>,
+}
+
+impl Sites {
+    /// Takes each vantage's site.
+    pub fn new(names: Vec<Arc<str>>) -> Self {
+        Self { names, days: HashMap::default() }
+    }
+
+    /// `vantage` has some of this instance of a group, in an object that starts at `start_ns`.
+    pub fn record(&mut self, vantage: usize, instance: (ChannelInstance, Ipv4Addr), start_ns: u64) {
+        let (known, day) = (self.days.entry(instance).or_default(), (vantage, start_ns / DAY_NS));
+        if !known.contains(&day) {
+            known.push(day);
+        }
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        for (instance, days) in other.days {
+            days.into_iter()
+                .for_each(|(vantage, day)| self.record(vantage, instance, day * DAY_NS));
+        }
+    }
+
+    /// The other sites that record the instance of `vantage`'s gap.
+    fn others(&self, vantage: usize, gap: &GapRow) -> Vec<&Arc<str>> {
+        let known = self.days.get(&(gap.instance(), gap.group_addr)).into_iter().flatten();
+        let recent = known.filter(|(_, day)| day.abs_diff(gap.before_ts.0 / DAY_NS) <= 1);
+        let mut sites = Vec::new();
+        let names = recent.map(|(other, _)| &self.names[*other]);
+        merge(&mut sites, names.filter(|other| **other != self.names[vantage]));
+        sites
+    }
+}
+
+/// Some of one vantage's gaps, and whatever bears on them. It keeps nothing else that it hears.
+pub struct Hearing<'a> {
+    sites: &'a Sites,
+    vantage: usize,
+    gaps: HashMap<(ChannelInstance, Ipv4Addr, u8), Intervals>,
+    /// For each gap.
+    witnesses: Vec<Vec<Witness>>,
+}
+
+impl<'a> Hearing<'a> {
+    pub fn new(sites: &'a Sites, vantage: usize, gaps: &[GapRow]) -> Self {
+        let mut by_series = HashMap::<_, Vec<_>>::default();
+        for (index, gap) in gaps.iter().enumerate() {
+            let (seqs, times) = ((gap.missing_from, gap.missing_to), Times::of_gap(gap));
+            let series = by_series.entry((gap.instance(), gap.group_addr, gap.reset_count));
+            series.or_default().push(Interval { seqs, times, index });
+        }
+        let witnesses = vec![Vec::new(); gaps.len()];
+        let gaps = by_series.into_iter().map(|(key, all)| (key, Intervals::new(all))).collect();
+        Self { sites, vantage, gaps, witnesses }
+    }
+
+    pub fn hear_runs(&mut self, vantage: usize, runs: &[RunRow]) {
+        for run in runs {
+            let witness = Witness { vantage, held: true, seqs: (run.first_seq, run.last_seq) };
+            let series = (run.instance(), run.group_addr, run.reset_count);
+            self.hear(series, witness, Times::of_run(run));
+        }
+    }
+
+    /// A second recorder at one site is no proof that a number was never sent.
+    pub fn wants_gaps_of(&self, vantage: usize) -> bool {
+        self.sites.names[vantage] != self.sites.names[self.vantage]
+    }
+
+    pub fn hear_gaps(&mut self, vantage: usize, gaps: &[GapRow]) {
+        let wanted = self.wants_gaps_of(vantage);
+        for gap in gaps.iter().filter(|gap| gap.clean && wanted) {
+            let witness =
+                Witness { vantage, held: false, seqs: (gap.missing_from, gap.missing_to) };
+            let series = (gap.instance(), gap.group_addr, gap.reset_count);
+            self.hear(series, witness, Times::of_gap(gap));
+        }
+    }
+
+    fn hear(&mut self, series: (ChannelInstance, Ipv4Addr, u8), witness: Witness, times: Times) {
+        let Some(gaps) = self.gaps.get(&series) else { return };
+        gaps.search(0..gaps.intervals.len(), witness.seqs, &mut |gap| {
+            if gap.times.meets(times) {
+                self.witnesses[gap.index].push(witness);
+            }
+        });
+    }
+
+    /// Appends the pieces of `gap`, which was the `index`th of those given.
+    pub fn rule<'b>(&self, index: usize, gap: &'b GapRow, pieces: &mut Vec<Piece<'b>>) {
+        let (names, others) = (&self.sites.names, self.sites.others(self.vantage, gap));
+        split(names, (self.vantage, gap), &self.witnesses[index], &others, pieces);
+    }
+}
 
 /// Every vantage's gaps, in order, split wherever the verdict changes.
 pub fn compare(vantages: &[Vantage]) -> Vec<Piece<'_>> {
-    let mut witnesses = HashMap::<SeriesKey, Vec<Witness>>::default();
-    let mut days = HashMap::<_, Vec<(&str, u64)>>::default();
-    for (vantage, Vantage { site, findings, .. }) in vantages.iter().enumerate() {
-        for run in &findings.runs {
-            witnesses.entry((run.instance(), run.group_addr, run.reset_count)).or_default().push(
-                Witness {
-                    vantage,
-                    held: true,
-                    seqs: (run.first_seq, run.last_seq),
-                    sent: ordered(run.first_send_ts, run.last_send_ts),
-                    received: ordered(run.first_ts, run.last_ts),
-                },
-            );
-        }
-        for gap in findings.gaps.iter().filter(|gap| gap.clean && vantages.len() > 1) {
-            let key = (gap.instance(), gap.group_addr, gap.reset_count);
-            witnesses.entry(key).or_default().push(Witness::of_gap(vantage, gap));
-        }
+    let mut sites = Sites::new(vantages.iter().map(|it| it.site.clone()).collect());
+    for (vantage, Vantage { findings, .. }) in vantages.iter().enumerate() {
         for row in &findings.coverage {
-            let known = days.entry((row.instance(), row.group_addr)).or_default();
-            let day = (&**site, row.start_ts.0 / DAY_NS);
-            if !known.contains(&day) {
-                known.push(day);
-            }
+            sites.record(vantage, (row.instance(), row.group_addr), row.start_ts.0);
         }
     }
-    let witnesses: HashMap<_, _> =
-        witnesses.into_iter().map(|(key, all)| (key, Intervals::new(all))).collect();
-
-    let (mut pieces, mut near, mut sites) = (Vec::new(), Vec::new(), Vec::new());
-    for (vantage, Vantage { site, findings, .. }) in vantages.iter().enumerate() {
-        for gap in &findings.gaps {
-            let ours = Witness::of_gap(vantage, gap);
-            near.clear();
-            if let Some(all) = witnesses.get(&(gap.instance(), gap.group_addr, gap.reset_count)) {
-                all.overlapping(ours.seqs, &mut near);
-            }
-            near.retain(|it| it.is_about(&ours) && (it.held || vantages[it.vantage].site != *site));
-            let known = days.get(&(gap.instance(), gap.group_addr)).into_iter().flatten();
-            let recent = known.filter(|(_, day)| day.abs_diff(gap.before_ts.0 / DAY_NS) <= 1);
-            sites.clear();
-            sites.extend(recent.map(|(site, _)| *site).filter(|other| *other != &**site));
-            sites.sort_unstable();
-            sites.dedup();
-            split(vantages, (vantage, gap), &near, &sites, &mut pieces);
+    let mut pieces = Vec::new();
+    for (vantage, Vantage { findings: Findings { gaps, .. }, .. }) in vantages.iter().enumerate() {
+        let mut hearing = Hearing::new(&sites, vantage, gaps);
+        for (other, Vantage { findings, .. }) in vantages.iter().enumerate() {
+            hearing.hear_runs(other, &findings.runs);
+            hearing.hear_gaps(other, &findings.gaps);
         }
+        gaps.iter().enumerate().for_each(|(index, gap)| hearing.rule(index, gap, &mut pieces));
     }
     pieces
 }
 
 fn split<'a>(
-    vantages: &'a [Vantage],
+    sites: &[Arc<str>],
     (vantage, gap): (usize, &'a GapRow),
     witnesses: &[Witness],
-    other_sites: &[&'a str],
+    other_sites: &[&Arc<str>],
     pieces: &mut Vec<Piece<'a>>,
 ) {
     // (number, whether the witness starts there or ended just before, witness)
@@ -162,7 +240,7 @@ fn split<'a>(
         }
         let missing_to = edges.peek().map_or(gap.missing_to, |(seq, ..)| seq - 1);
         let holders = || active.iter().filter(|it| it.held).map(|it| it.vantage);
-        let has_spoken = |site: &&str| active.iter().any(|it| &*vantages[it.vantage].site == *site);
+        let has_spoken = |site: &&Arc<str>| active.iter().any(|it| sites[it.vantage] == **site);
         let withholding = other_sites.iter().copied().filter(|site| !has_spoken(site));
         let reason = match holders().any(|holder| holder != vantage) {
             _ if !gap.clean => gap.reason,
@@ -190,9 +268,9 @@ fn split<'a>(
         merge(&mut piece.seen_at, holders().filter(|holder| *holder != vantage));
         merge(
             &mut piece.absent,
-            active.iter().filter(|it| !it.held).map(|it| &*vantages[it.vantage].site),
+            active.iter().filter(|it| !it.held).map(|it| sites[it.vantage].clone()),
         );
-        merge(&mut piece.withholding, withholding);
+        merge(&mut piece.withholding, withholding.cloned());
         missing_from = missing_to + 1;
     }
 }
@@ -205,41 +283,45 @@ fn merge<T: Ord>(sorted: &mut Vec<T>, more: impl Iterator<Item = T>) {
     }
 }
 
-/// Witnesses by number: sorted by start, and read as a balanced tree whose nodes know the
-/// greatest end below them.
+struct Interval {
+    seqs: (u64, u64),
+    times: Times,
+    index: usize,
+}
+
+/// Gaps by number: sorted by start, and read as a balanced tree whose nodes know the greatest
+/// end below them.
 struct Intervals {
-    witnesses: Vec<Witness>,
+    intervals: Vec<Interval>,
     greatest_end: Vec<u64>,
 }
 
 impl Intervals {
-    fn new(mut witnesses: Vec<Witness>) -> Self {
+    fn new(mut intervals: Vec<Interval>) -> Self {
         fn fill(ends: &mut [u64]) -> u64 {
             let (left, rest) = ends.split_at_mut(ends.len() / 2);
             let Some((own, right)) = rest.split_first_mut() else { return 0 };
             *own = fill(left).max(fill(right)).max(*own);
             *own
         }
-        witnesses.sort_by_key(|it| it.seqs.0);
-        let mut greatest_end: Vec<_> = witnesses.iter().map(|it| it.seqs.1).collect();
+        intervals.sort_by_key(|it| it.seqs.0);
+        let mut greatest_end: Vec<_> = intervals.iter().map(|it| it.seqs.1).collect();
         fill(&mut greatest_end);
-        Self { witnesses, greatest_end }
+        Self { intervals, greatest_end }
     }
 
-    fn overlapping(&self, seqs: (u64, u64), out: &mut Vec<Witness>) {
-        self.search(0..self.witnesses.len(), seqs, out);
-    }
-
-    fn search(&self, within: std::ops::Range<usize>, seqs: (u64, u64), out: &mut Vec<Witness>) {
+    fn search(&self, within: Range<usize>, seqs: (u64, u64), found: &mut impl FnMut(&Interval)) {
         let middle = within.start + within.len() / 2;
         if within.is_empty() || self.greatest_end[middle] < seqs.0 {
             return;
         }
-        self.search(within.start..middle, seqs, out);
-        let witness = self.witnesses[middle];
-        if witness.seqs.0 <= seqs.1 {
-            out.extend((witness.seqs.1 >= seqs.0).then_some(witness));
-            self.search(middle + 1..within.end, seqs, out);
+        self.search(within.start..middle, seqs, found);
+        let interval = &self.intervals[middle];
+        if interval.seqs.0 <= seqs.1 {
+            if interval.seqs.1 >= seqs.0 {
+                found(interval);
+            }
+            self.search(middle + 1..within.end, seqs, found);
         }
     }
 }

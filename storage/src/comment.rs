@@ -7,6 +7,7 @@ use std::str::FromStr;
 use dz_wire::{Chain, Identity, Loss, Note, PortRole, Section, SegmentId, SpanKey};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode_byte};
 
+use crate::excerpt::MEMBERS_MAX;
 use crate::pcapng::{OPT_COMMENT, push_statistics};
 
 const RESERVED: &AsciiSet = &CONTROLS.add(b';').add(b'%');
@@ -16,6 +17,16 @@ const RESERVED: &AsciiSet = &CONTROLS.add(b';').add(b'%');
 pub(crate) struct Line(pub String);
 
 impl Line {
+    pub fn naming(identity: &Identity) -> Self {
+        Self::default()
+            .with("site", &identity.site)
+            .with("recorder", &identity.recorder)
+            .with("env", &identity.env)
+            .with("build_version", &identity.build_version)
+            .with("build_commit", &identity.build_commit)
+            .with("config_hash", &identity.config_hash)
+    }
+
     /// Escapes whatever would end the value early or be trimmed off it.
     pub fn with(mut self, key: &str, value: impl Display) -> Self {
         let separator = if self.0.is_empty() { "" } else { "; " };
@@ -50,6 +61,14 @@ pub(crate) fn raw<'a>(comment: &'a str, key: &str) -> Option<&'a str> {
 
 pub(crate) fn parsed<T: FromStr>(comment: &str, key: &str) -> Option<T> {
     raw(comment, key)?.parse().ok()
+}
+
+/// The comments of each recording, in the header of an excerpt that has several.
+pub(crate) fn members<'a>(comments: &[&'a str]) -> Vec<Vec<&'a str>> {
+    let member = |comment: &&str| parsed::<usize>(comment, "member");
+    let numbered: Vec<_> = comments.iter().copied().filter(|it| member(it).is_some()).collect();
+    let groups = numbered.chunk_by(|a, b| member(a) == member(b));
+    groups.take(MEMBERS_MAX).map(<[_]>::to_vec).collect()
 }
 
 /// What a section header's comments say, and the format version if they name one.

@@ -10,6 +10,8 @@ use crate::FORMAT_VERSION;
 use crate::comment::Line;
 use crate::pcapng::*;
 
+pub(crate) const APPLICATION: &str = concat!("dz-recorder/", env!("CARGO_PKG_VERSION"));
+
 /// How much of each packet's headers was really seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -87,18 +89,16 @@ impl ObjectHeader {
     pub(crate) fn push_to(&self, out: &mut Vec<u8>, chain: Option<&Chain>) {
         let Identity { site, recorder, .. } = &self.identity;
         let hardware = format!("{site}/{recorder}").replace(char::is_control, "?");
-        let (os, application) =
-            (format!("{OS}/{ARCH}"), concat!("dz-recorder/", env!("CARGO_PKG_VERSION")));
+        let os = format!("{OS}/{ARCH}");
         let (identity, place) = (self.identity_comment(), self.place_comment(chain));
-        let fields = [BYTE_ORDER_MAGIC, 1, u32::MAX, u32::MAX].map(u32::to_le_bytes);
         let options = [
             (SHB_HARDWARE, hardware.as_bytes()),
             (SHB_OS, os.as_bytes()),
-            (SHB_APPLICATION, application.as_bytes()),
+            (SHB_APPLICATION, APPLICATION.as_bytes()),
             (OPT_COMMENT, identity.as_bytes()),
             (OPT_COMMENT, place.as_bytes()),
         ];
-        push_block(out, SECTION, fields.as_flattened(), &options);
+        push_section(out, &options);
 
         for role in PortRole::ALL {
             let joined = self.roles_joined.iter().find(|joined| joined.role == role);
@@ -107,30 +107,12 @@ impl ObjectHeader {
                 line = line.with("group", group).with("port", port);
                 line = line.with_some("interface", interface.as_ref()).with_some("source", *source);
             }
-            let name: &str = role.into();
-            let options = [
-                (IF_NAME, name.as_bytes()),
-                (IF_DESCRIPTION, line.0.as_bytes()),
-                (IF_TSRESOL, &[9]),
-            ];
-            push_block(
-                out,
-                INTERFACE,
-                [1, SNAP_LEN].map(u32::to_le_bytes).as_flattened(),
-                &options,
-            );
+            push_interface(out, role, &line.0);
         }
     }
 
     fn identity_comment(&self) -> String {
-        let identity = &self.identity;
-        let line = Line::default()
-            .with("site", &identity.site)
-            .with("recorder", &identity.recorder)
-            .with("env", &identity.env)
-            .with("build_version", &identity.build_version)
-            .with("build_commit", &identity.build_commit)
-            .with("config_hash", &identity.config_hash)
+        let line = Line::naming(&self.identity)
             .with("link_headers", self.framing.link_headers())
             .with("recv_ts_kind", "kernel-software")
             .with("capture_drop_scope", self.framing.drop_scope());

@@ -30,6 +30,9 @@ pub const FRAMING_LEN: usize = 12;
 /// Where a packet block's data starts.
 pub const PACKET_DATA_AT: usize = 28;
 
+/// Interfaces that a recording has in a file: one for each port role.
+pub const ROLES: u32 = PortRole::ALL.len() as u32;
+
 pub const FALLBACK_COMMENT: &str = "recv_ts_kind=application-fallback";
 
 /// Appends a block of fixed fields and options.
@@ -52,6 +55,20 @@ pub fn push_block(out: &mut Vec<u8>, block_type: u32, fields: &[u8], options: &[
     let len = ((out.len() - start + 4) as u32).to_le_bytes();
     out.extend(len);
     out[start + 4..start + 8].copy_from_slice(&len);
+}
+
+/// Appends the header of a section of unstated length.
+pub(crate) fn push_section(out: &mut Vec<u8>, options: &[(u16, &[u8])]) {
+    let fields = [BYTE_ORDER_MAGIC, 1, u32::MAX, u32::MAX].map(u32::to_le_bytes);
+    push_block(out, SECTION, fields.as_flattened(), options);
+}
+
+/// Appends an Ethernet interface that is named for its role and stamps in nanoseconds.
+pub(crate) fn push_interface(out: &mut Vec<u8>, role: PortRole, description: &str) {
+    let name: &str = role.into();
+    let options =
+        [(IF_NAME, name.as_bytes()), (IF_DESCRIPTION, description.as_bytes()), (IF_TSRESOL, &[9])];
+    push_block(out, INTERFACE, [1, SNAP_LEN].map(u32::to_le_bytes).as_flattened(), &options);
 }
 
 /// Appends a statistics block.

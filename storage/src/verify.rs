@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use dz_wire::{Cause, Ending, Flow, Note, Section};
 
+use crate::inputs::manifest_of;
 use crate::tally::Tally;
-use crate::{CaptureFile, Manifest, Packet, PacketObserver, ReadError, durable, manifest_path};
+use crate::{CaptureFile, Manifest, Packet, PacketObserver, ReadError, durable};
 
 #[derive(Debug, thiserror::Error)]
 pub enum VerifyError {
@@ -55,19 +56,26 @@ pub fn check_digest(object: &Path, manifest: &Manifest) -> Result<(), VerifyErro
 }
 
 pub fn verify(path: &Path) -> Result<Verified, VerifyError> {
-    let manifest = manifest_path(path).map(|path| durable::if_present(Manifest::read(&path)));
-    let manifest = manifest.transpose()?.flatten();
-    let (mut file, mut recount) = (CaptureFile::open(path)?, Recount::default());
-    // Framing first, since its error says where the damage is.
-    while file.poll_packets(&mut recount)? == Flow::More {}
-    if let Some(manifest) = &manifest {
-        check_digest(path, manifest)?;
-        recount.check(path, manifest)?;
+    Verified::of(path, drop)
+}
+
+impl Verified {
+    /// Tells `progress` of the stored bytes as they are read.
+    pub fn of(path: &Path, progress: impl Fn(u64) + Send + 'static) -> Result<Self, VerifyError> {
+        let manifest = manifest_of(path)?;
+        let (mut file, mut recount) = (CaptureFile::open(path)?, Recount::default());
+        file.watch(progress);
+        // Framing first, since its error says where the damage is.
+        while file.poll_packets(&mut recount)? == Flow::More {}
+        if let Some(manifest) = &manifest {
+            check_digest(path, manifest)?;
+            recount.check(path, manifest)?;
+        }
+        if recount.edited {
+            return Err(VerifyError::Edited { path: path.into() });
+        }
+        Ok(Self { packets: file.packets(), section: recount.section, manifest })
     }
-    if recount.edited {
-        return Err(VerifyError::Edited { path: path.into() });
-    }
-    Ok(Verified { packets: file.packets(), section: recount.section, manifest })
 }
 
 #[derive(Default)]

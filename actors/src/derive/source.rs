@@ -3,12 +3,14 @@
 use dz_analysis::loss::Opening;
 use dz_schemas::{Derivation, Origin};
 use dz_storage::{CaptureFile, Input, VerifyError, check_digest};
-use dz_wire::Identity;
+use dz_wire::{Identity, Loss};
 
 pub struct Opened {
     pub file: CaptureFile,
     pub opening: Opening,
     pub origin: Origin,
+    /// The time since the recording's previous file, if the chain breaks between them.
+    pub unrecorded: Option<Loss>,
 }
 
 /// Checks the digest first, if there is a manifest. `identity` and `feed` are the recording's.
@@ -42,5 +44,5 @@ pub fn open(
     };
     let (feed, drop_scope) = (feed.map(Into::into), section.drop_scope);
     let opening = Opening { feed, chain: input.chain(), complete, drop_scope };
-    Ok(Opened { file: CaptureFile::open(path)?, opening, origin })
+    Ok(Opened { file: CaptureFile::open(path)?, opening, origin, unrecorded: None })
 }

@@ -50,6 +50,23 @@ pub struct Opening {
     pub drop_scope: Option<DropScope>,
 }
 
+impl Opening {
+    /// Whether nothing lies between the object `last` and this one.
+    pub fn follows(&self, last: Option<&SegmentId>) -> bool {
+        self.chain.as_ref().is_none_or(|Chain { id, predecessor, .. }| {
+            predecessor.as_ref() == last && last.is_some_and(|it| it.run_id == id.run_id)
+        })
+    }
+}
+
+/// Takes back what a gap proved, since its object, which began at `start_ns`, was not whole.
+pub fn retract(gap: &mut GapRow, start_ns: u64) {
+    if gap.after_ts.0 >= start_ns && (gap.clean || gap.verdict == Verdict::Upstream) {
+        (gap.clean, gap.reason) = (false, Reason::IncompleteCapture);
+        gap.verdict = gap.reason.verdict();
+    }
+}
+
 /// Rows that are final. The caller takes them whenever it likes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Findings {
@@ -122,11 +139,7 @@ impl LossFold {
     pub fn open(&mut self, opening: &Opening) -> bool {
         self.reindex();
         let id = opening.chain.as_ref().map(|chain| chain.id.clone());
-        let follows = opening.chain.as_ref().is_none_or(|Chain { id, predecessor, .. }| {
-            *predecessor == self.last_segment
-                && predecessor.as_ref().is_some_and(|it| it.run_id == id.run_id)
-        });
-        if !follows && self.object > 0 {
+        if !opening.follows(self.last_segment()) && self.object > 0 {
             self.break_off();
         } else if self.object == 0 {
             self.look_away();
@@ -144,11 +157,37 @@ impl LossFold {
 
     /// Call after each object's last datagram. Gaps that are still open stay open.
     pub fn close(&mut self) {
+        self.take_coverage();
+        self.totals = Totals::default();
+        self.take_runs(false);
+    }
+
+    /// Gives rows to the arrivals so far, so that part of an object can be counted by itself.
+    pub fn take_coverage(&mut self) {
         for channel in &mut self.channels {
             channel.take_coverage(&self.totals, &mut self.findings.coverage);
         }
-        self.totals = Totals::default();
-        self.take_runs(false);
+    }
+
+    /// The least receive time of the object being read.
+    pub fn start_ns(&self) -> u64 {
+        self.totals.start_ns
+    }
+
+    /// Datagrams of the object being read whose instances are beyond the cap.
+    pub fn untracked(&self) -> u64 {
+        self.totals.untracked
+    }
+
+    /// The times of the neighbours of each gap that an arrival at `now_ns` could still fill.
+    pub fn open_gaps(&self, now_ns: u64) -> impl Iterator<Item = (u64, u64)> {
+        let believed = self.channels.iter().flat_map(|channel| {
+            channel.all().filter(|it| channel.believes(*it)).map(|it| channel.series(it))
+        });
+        let holes = believed.flat_map(|series| &series.eras).flat_map(|era| &era.holes);
+        holes
+            .filter(move |hole| !is_due(hole.opened_ns, now_ns))
+            .map(|hole| (hole.before.recv_ns, hole.after.recv_ns))
     }
 
     /// Between objects: nothing has arrived up to `now_ns`, so gaps may fall due.
@@ -361,13 +400,7 @@ impl Observer for LossFold {
         }
         // Only now is it known that the object proved less than it claimed.
         self.evidence.add(Kind::Incomplete, (self.opened_slot, self.slot()), 0, None);
-        let start_ns = self.totals.start_ns;
-        for gap in self.findings.gaps.iter_mut().filter(|gap| gap.after_ts.0 >= start_ns) {
-            if gap.clean || gap.verdict == Verdict::Upstream {
-                (gap.clean, gap.reason) = (false, Reason::IncompleteCapture);
-                gap.verdict = gap.reason.verdict();
-            }
-        }
+        self.findings.gaps.iter_mut().for_each(|gap| retract(gap, self.totals.start_ns));
         if self.last_segment.is_some() {
             self.break_off();
         }

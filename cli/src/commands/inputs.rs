@@ -1,13 +1,19 @@
 //! What the offline commands share: finding inputs, and carrying on past a damaged one.
 
+mod narrowing;
+pub mod weave;
+
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Mutex;
 
 use dz_actors::derive::{self, Opened};
-use dz_storage::{Decoder, Found, Input, Recording};
-use dz_wire::PortRole;
+use dz_storage::{Context, Decoder, Found, Input, Listed, Recording, Window};
+use dz_wire::{Loss, PortRole};
+
+use crate::text::Progress;
+pub use narrowing::Narrowing;
 
 #[derive(clap::Args, Default)]
 pub struct Inputs {
@@ -50,9 +56,22 @@ impl Inputs {
     }
 
     pub fn find(&self, problems: &Problems) -> Vec<Recording> {
-        let Found { recordings, errors, .. } = Found::at(&self.paths);
+        let recordings = self.find_around(Window::ALL, Context::Declared, problems);
+        expect(&recordings);
+        recordings
+    }
+
+    fn find_around(&self, window: Window, context: Context, problems: &Problems) -> Vec<Recording> {
+        let Found { recordings, errors, .. } = Found::around(&self.paths, window, context);
         errors.into_iter().for_each(|error| problems.add(error));
         recordings
+    }
+
+    /// The roles that the command line gives to ports.
+    pub fn stated_ports(&self) -> Vec<(u16, PortRole)> {
+        let ports = [&self.mktdata_port, &self.refdata_port, &self.snapshot_port];
+        let by_role = PortRole::ALL.into_iter().zip(ports);
+        by_role.flat_map(|(role, ports)| ports.iter().map(move |port| (*port, role))).collect()
     }
 
     /// Calls `read` with each of the recording's files that can be believed. Returns how many
@@ -61,24 +80,48 @@ impl Inputs {
         &self,
         recording: &Recording,
         problems: &Problems,
+        read: impl FnMut(&Input, &mut Opened) -> anyhow::Result<()>,
+    ) -> anyhow::Result<u64> {
+        self.read_these(recording, &recording.inputs, problems, read)
+    }
+
+    /// Likewise for some of its files. Each is taken from `files` once the last has been read.
+    pub fn read_these<'a>(
+        &self,
+        recording: &Recording,
+        files: impl IntoIterator<Item = &'a Listed>,
+        problems: &Problems,
         mut read: impl FnMut(&Input, &mut Opened) -> anyhow::Result<()>,
     ) -> anyhow::Result<u64> {
-        let stated = PortRole::ALL.into_iter().zip([
-            &self.mktdata_port,
-            &self.refdata_port,
-            &self.snapshot_port,
-        ]);
-        let stated = stated.flat_map(|(role, ports)| ports.iter().map(move |port| (*port, role)));
-        let (mut decoder, mut packets) = (Decoder::with_ports(stated.collect()), 0);
-        for input in &recording.inputs {
-            let opened = derive::open(input, &recording.identity, recording.feed.as_deref(), true);
-            let Ok(mut opened) = opened.map_err(|error| problems.add(error)) else { continue };
+        let mut decoder = Decoder::with_ports(self.stated_ports()).keeping(recording.only);
+        let (progress, mut packets) = (Progress::shown(), 0);
+        // The latest object that was read whole, and where what was read ends.
+        let (mut last_segment, mut end_ns) = (None, None);
+        for listed in files {
+            let open = || {
+                let (input, feed) = (listed.input()?, recording.feed.as_deref());
+                let opened = derive::open(&input, &recording.identity, feed, true)?;
+                anyhow::Ok((input, opened))
+            };
+            let Ok((input, mut opened)) = open().map_err(|error| problems.add(error)) else {
+                continue;
+            };
+            let breaks = !opened.opening.follows(last_segment.as_ref());
+            let hiatus = end_ns.zip(listed.stem()).map(|(end_ns, it)| (end_ns, it.start_ns));
+            opened.unrecorded = hiatus.filter(|_| breaks).map(|(from, to)| Loss::blind(from, to));
             opened.file.decoder = decoder;
-            match read(input, &mut opened)
-                .map_err(|error| error.downcast::<dz_storage::ReadError>())
-            {
+            opened.file.select(listed.member);
+            opened.file.watch(progress.counter());
+            last_segment = input.chain().map(|chain| chain.id);
+            end_ns = listed.stem().map(|stem| stem.end_ns);
+            match read(&input, &mut opened).map_err(|it| it.downcast::<dz_storage::ReadError>()) {
                 Ok(()) => {}
-                Err(Ok(damage)) => problems.add(damage),
+                Err(Ok(damage)) => {
+                    problems.add(damage);
+                    let reached_ns = opened.file.latest_ns();
+                    end_ns = listed.stem().map(|stem| stem.start_ns.max(reached_ns));
+                    last_segment = None;
+                }
                 Err(Err(other)) => return Err(other),
             }
             packets += opened.file.packets();
@@ -86,4 +129,9 @@ impl Inputs {
         }
         Ok(packets)
     }
+}
+
+/// Tells the progress bar that these are about to be read.
+pub fn expect(recordings: &[Recording]) {
+    Progress::expect(recordings.iter().flat_map(|it| &it.inputs).map(|it| it.bytes).sum());
 }

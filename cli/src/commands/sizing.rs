@@ -6,8 +6,10 @@ use std::process::ExitCode;
 
 use dz_analysis::Refusals;
 use dz_analysis::market::{Book, Books, Cause, Channel, ChannelKey, Listed, Listener, Refusal};
+use dz_storage::Recording;
 use dz_wire::message::{Message, Messages};
 use dz_wire::{Datagram, Ending, Feed, Header, Note, Observer, Source};
+use rayon::prelude::*;
 use serde::Serialize;
 use strum::IntoEnumIterator;
 
@@ -67,6 +69,23 @@ struct Tally {
 impl Tally {
     fn of(&mut self, channel: &Channel) -> &mut Counts {
         self.channels.entry(channel.key).or_default()
+    }
+
+    fn absorb(&mut self, other: Self) {
+        self.refusals.iter_mut().zip(other.refusals).for_each(|(sum, more)| *sum += more);
+        for (key, more) in other.channels {
+            let sum = self.channels.entry(key).or_default();
+            for (name, count) in more.messages {
+                *sum.messages.entry(name).or_default() += count;
+            }
+            (sum.peak, sum.has_depth) = (sum.peak.max(more.peak), sum.has_depth | more.has_depth);
+            sum.datagrams += more.datagrams;
+            sum.payload_bytes += more.payload_bytes;
+            sum.cycles += more.cycles;
+            sum.event_rows += more.event_rows;
+            sum.snapshot_level_rows += more.snapshot_level_rows;
+            sum.book_top_rows += more.book_top_rows;
+        }
     }
 }
 
@@ -141,16 +160,18 @@ impl Observer for Reader {
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let (problems, mut total) = (Problems::default(), Tally::default());
-        for recording in self.inputs.find(&problems) {
+        let read = |recording: &Recording| {
             let mut reader = Reader(self.feed, Books::default());
-            reader.1.listener = total;
-            self.inputs.read(&recording, &problems, |_, opened| {
+            self.inputs.read(recording, &problems, |_, opened| {
                 reader.1.open(&opened.opening);
                 Ok(opened.file.drain(&mut reader)?)
             })?;
             reader.1.finish();
-            total = reader.1.listener;
-        }
+            Ok(reader.1.listener)
+        };
+        let tallies: anyhow::Result<Vec<_>> =
+            self.inputs.find(&problems).par_iter().map(read).collect();
+        tallies?.into_iter().for_each(|tally| total.absorb(tally));
         anyhow::ensure!(!total.channels.is_empty(), "the input holds no datagram of that feed");
         let mut out = super::stdout();
         if self.json {

@@ -4,11 +4,13 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use dz_storage::{Found, Verified, verify};
+use dz_storage::{Found, Verified};
 use rayon::prelude::*;
 
 use super::inputs::Problems;
-use crate::text::{counted, plain};
+use crate::text::{Progress, counted, plain};
+
+const LISTED_AT_ONCE: usize = 1024;
 
 /// Check digests, framing and manifests
 #[derive(clap::Args)]
@@ -29,13 +31,21 @@ impl Args {
         for manifest in &found.unpaired {
             problems.add(format_args!("{}: its object is missing", manifest.display()));
         }
-        let outcomes: Vec<_> = files.par_iter().map(|path| verify(path).map(describe)).collect();
+        let size = |path: &PathBuf| path.metadata().map_or(0, |it| it.len());
+        Progress::expect(files.par_iter().map(size).sum());
         let mut out = super::stdout();
-        for (path, outcome) in files.iter().zip(outcomes) {
-            match outcome {
-                Ok(what) => writeln!(out, "ok {}: {what}", plain(&path.to_string_lossy()))?,
-                Err(error) => problems.add(error),
+        for files in files.chunks(LISTED_AT_ONCE) {
+            let progress = Progress::shown();
+            let check = |path| Verified::of(path, progress.counter()).map(describe);
+            let outcomes: Vec<_> = files.par_iter().with_max_len(1).map(|it| check(it)).collect();
+            drop(progress);
+            for (path, outcome) in files.iter().zip(outcomes) {
+                match outcome {
+                    Ok(what) => writeln!(out, "ok {}: {what}", plain(&path.to_string_lossy()))?,
+                    Err(error) => problems.add(error),
+                }
             }
+            out.flush()?;
         }
         let failed = counted(problems.list().len() as u64, "problem");
         writeln!(out, "{} checked, {failed}", counted(files.len() as u64, "file"))?;

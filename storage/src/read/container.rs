@@ -1,5 +1,7 @@
 //! The pcap and pcapng containers, parsed from whatever bytes are at hand.
 
+use std::ops::RangeInclusive;
+
 use dz_wire::packet::Link;
 use dz_wire::{Cause, DropScope, Ending, Loss, Note, PortRole, SECOND, Section, StampKind};
 
@@ -57,6 +59,10 @@ impl Interface {
 /// The section being read.
 struct Open {
     is_object: bool,
+    /// It states its losses as notes.
+    has_notes: bool,
+    /// The interfaces that are read.
+    wanted: RangeInclusive<u32>,
     drop_scope: Option<DropScope>,
     stamp_kind: StampKind,
     first_packet: u64,
@@ -69,7 +75,10 @@ pub(super) struct Container {
     format: Format,
     interfaces: Vec<Interface>,
     open: Option<Open>,
-    latest_ns: u64,
+    /// The recordings of the latest excerpt that had several.
+    pub members: Vec<Section>,
+    pub selected: Option<u32>,
+    pub latest_ns: u64,
     pub packets: u64,
 }
 
@@ -101,17 +110,20 @@ impl Container {
         to.end(if edited && ending == Ending::Whole { Ending::Incomplete } else { ending });
     }
 
-    fn begin_section(&mut self, section: &Section, kind: StampKind, to: &mut impl PacketObserver) {
+    /// Returns what may be changed before its first packet.
+    fn begin_section(&mut self, section: &Section, to: &mut impl PacketObserver) -> &mut Open {
         self.end_section(Ending::Whole, to);
         self.interfaces.clear();
-        self.open = Some(Open {
+        to.begin(section);
+        self.open.insert(Open {
             is_object: section.chain.is_some(),
+            has_notes: false,
+            wanted: 0..=u32::MAX,
             drop_scope: section.drop_scope,
-            stamp_kind: kind,
+            stamp_kind: StampKind::ApplicationFallback,
             first_packet: self.packets,
             stated_packets: None,
-        });
-        to.begin(section);
+        })
     }
 
     fn file_header(
@@ -130,7 +142,7 @@ impl Container {
         };
         let Some(link_type) = order.u32(bytes, 20) else { return Ok(None) };
         self.format = Format::Classic(order);
-        self.begin_section(&Section::default(), StampKind::ApplicationFallback, to);
+        self.begin_section(&Section::default(), to);
         let link = Link::from_type(link_type & 0xFFFF);
         self.interfaces.push(Interface { link, role: None, snap_len: 0, resolution, offset_ns: 0 });
         Ok(Some(CLASSIC_HEADER_LEN))
@@ -192,6 +204,9 @@ impl Container {
         else {
             return Err(corrupt("a packet names an interface that was not declared"));
         };
+        if !open.wanted.contains(&view.interface) {
+            return Ok(());
+        }
         let mut packet = Packet {
             recv_ns: interface.nanoseconds(view.stamp),
             stamp_kind: open.stamp_kind,
@@ -224,7 +239,7 @@ impl Container {
         packet.drops_before = drops.and_then(|(_, value)| order.u64(value, 0)).unwrap_or(0);
 
         // Other writers have no notes, so their drop counts are given as notes too.
-        let Some(open) = self.open.as_ref().filter(|open| !open.is_object) else { return };
+        let Some(open) = self.open.as_ref().filter(|open| !open.has_notes) else { return };
         if packet.drops_before > 0 {
             let role = packet.role.filter(|_| open.drop_scope == Some(DropScope::PortRole));
             let cause = if role.is_some() { Cause::Socket } else { Cause::Ring };
@@ -247,14 +262,24 @@ impl Container {
             Some(_) => return Err(corrupt("a section header has no byte-order mark")),
         };
         let Some(block) = framed(bytes, order)? else { return Ok(None) };
-        let comments: Vec<_> = order.comments(options_from(block, 24)).collect();
+        let mut comments: Vec<_> = order.comments(options_from(block, 24)).collect();
+        let members = comment::members(&comments);
+        let selected = self.selected.and_then(|it| Some((it, members.get(it as usize)?)));
+        if !members.is_empty() {
+            self.members = members.iter().map(|it| comment::section(it).0).collect();
+            comments = selected.map(|(_, own)| own.clone()).unwrap_or_default();
+        }
         let (section, version) = comment::section(&comments);
         if let Some(version) = version.filter(|version| *version > FORMAT_VERSION) {
             return Err(Fault::Newer(version));
         }
         let kind = comments.iter().find_map(|text| comment::parsed(text, "recv_ts_kind"));
         self.format = Format::Blocks(order);
-        self.begin_section(&section, kind.unwrap_or(StampKind::ApplicationFallback), to);
+        let open = self.begin_section(&section, to);
+        (open.has_notes, open.stamp_kind) = (version.is_some(), kind.unwrap_or(open.stamp_kind));
+        if let Some((member, _)) = selected {
+            open.wanted = ROLES * member..=ROLES * member + ROLES - 1;
+        }
         Ok(Some(block.len()))
     }
 
@@ -287,9 +312,9 @@ impl Container {
                 self.packet(view, order, to)?;
             }
             STATISTICS => {
-                let Some(open) = self.open.as_mut().filter(|open| open.is_object) else {
-                    return Ok(());
-                };
+                let interface = order.u32(block, 8).unwrap_or(0);
+                let is_read = |open: &&mut Open| open.has_notes && open.wanted.contains(&interface);
+                let Some(open) = self.open.as_mut().filter(is_read) else { return Ok(()) };
                 if let Some(note) = note_in(block, order) {
                     to.note(&note);
                 }

@@ -4,7 +4,7 @@ use std::net::SocketAddrV4;
 
 use dz_wire::packet::Udp;
 use dz_wire::{Datagram, Ending, Feed, Header, Note, Observer, PortRole, Reassembler, Section};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Packet, PacketObserver};
@@ -16,6 +16,9 @@ pub struct Decoder {
     fragments: Reassembler,
     #[serde(skip)]
     roles: Roles,
+    /// The feed that is wanted, and the destinations on which it has been seen.
+    #[serde(skip)]
+    only: Option<(Feed, HashSet<SocketAddrV4>)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -32,6 +35,11 @@ impl Decoder {
         Self { roles: Roles { stated, ..Default::default() }, ..Default::default() }
     }
 
+    /// Passes over the datagrams of every other feed.
+    pub fn keeping(self, only: Option<Feed>) -> Self {
+        Self { only: only.map(|feed| (feed, HashSet::default())), ..self }
+    }
+
     /// Fragmented packets that could not be put together.
     pub fn incomplete(&self) -> u64 {
         self.fragments.incomplete()
@@ -44,7 +52,9 @@ impl Decoder {
         let Packet { recv_ns, stamp_kind, drops_before, .. } = *packet;
         self.fragments.push(ip, recv_ns, |udp| {
             let Some(role) = packet.role.or_else(|| self.roles.of(&udp)) else { return };
-            deliver(&udp.received(recv_ns, stamp_kind, role, drops_before));
+            if self.only.as_mut().is_none_or(|(feed, seen)| is_of(*feed, seen, &udp)) {
+                deliver(&udp.received(recv_ns, stamp_kind, role, drops_before));
+            }
         });
     }
 
@@ -54,6 +64,17 @@ impl Decoder {
     ) -> impl PacketObserver {
         Feeding(self, observer)
     }
+}
+
+/// A datagram whose magic is broken still counts, or its number would look missing.
+fn is_of(feed: Feed, seen: &mut HashSet<SocketAddrV4>, udp: &Udp<'_>) -> bool {
+    let Some(named) = Header::new(udp.payload).and_then(|it| Feed::from_magic(it.magic())) else {
+        return seen.contains(&udp.dst);
+    };
+    if named == feed && seen.len() < DESTINATIONS_MAX {
+        seen.insert(udp.dst);
+    }
+    named == feed
 }
 
 impl Roles {

@@ -5,6 +5,8 @@ mod decoder;
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use dz_wire::packet::Link;
 use dz_wire::{Ending, Flow, Note, Observer, PortRole, Section, Source, StampKind};
@@ -65,9 +67,20 @@ pub struct CaptureFile {
     /// Where `buffer` starts in the file.
     offset: u64,
     ended: bool,
+    /// Stored bytes that `progress` has not been told of.
+    taken: Arc<AtomicU64>,
+    progress: Option<Box<dyn Fn(u64) + Send>>,
     container: Container,
     /// Move it to the next object of a chain, and fragments are joined across the boundary.
     pub decoder: Decoder,
+}
+
+struct Counted<R>(R, Arc<AtomicU64>);
+
+impl<R: Read> Read for Counted<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|read| _ = self.1.fetch_add(*read as u64, Relaxed))
+    }
 }
 
 impl CaptureFile {
@@ -77,7 +90,8 @@ impl CaptureFile {
 
     /// `path` only names the input in errors.
     pub fn from_reader(path: &Path, input: impl Read + Send + 'static) -> Result<Self, ReadError> {
-        let mut input = BufReader::with_capacity(128 << 10, input);
+        let taken = Arc::<AtomicU64>::default();
+        let mut input = BufReader::with_capacity(128 << 10, Counted(input, taken.clone()));
         let input: Box<dyn Read + Send> = match input.fill_buf()? {
             // The second form is a skippable frame, with which pzstd begins.
             [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => {
@@ -86,28 +100,57 @@ impl CaptureFile {
             [0x1F, 0x8B, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
             _ => Box::new(input),
         };
-        let (container, decoder) = Default::default();
+        let (held, offset, ended, progress, container, decoder) = Default::default();
         let (path, buffer) = (path.into(), vec![0; BUFFER_LEN]);
-        Ok(Self { path, input, buffer, held: 0, offset: 0, ended: false, container, decoder })
+        Ok(Self { path, input, buffer, held, offset, ended, taken, progress, container, decoder })
     }
 
     /// What the file's first section says about itself, read without the rest.
     pub fn section(path: &Path) -> Result<Section, ReadError> {
-        struct First(Option<Section>);
+        Ok(Self::head(path)?.0.swap_remove(0))
+    }
+
+    /// Likewise, but for each of an excerpt's recordings, and with the first packet's time.
+    pub(crate) fn head(path: &Path) -> Result<(Vec<Section>, u64), ReadError> {
+        #[derive(Default)]
+        struct First(Option<Section>, Option<u64>);
         impl PacketObserver for First {
             fn begin(&mut self, section: &Section) {
                 self.0.get_or_insert_with(|| section.clone());
             }
-            fn packet(&mut self, _: &Packet<'_>) {}
-        }
-        let (mut file, mut first) = (Self::open(path)?, First(None));
-        file.buffer.truncate(4096);
-        loop {
-            let flow = file.poll_packets(&mut first);
-            if first.0.is_some() || flow? == Flow::End {
-                return Ok(first.0.unwrap_or_default());
+            fn packet(&mut self, packet: &Packet<'_>) {
+                self.1.get_or_insert(packet.recv_ns);
             }
         }
+        let (mut file, mut first) = (Self::open(path)?, First::default());
+        file.buffer.truncate(4096);
+        while first.1.is_none() {
+            match file.poll_packets(&mut first) {
+                Ok(Flow::More) => {}
+                Err(error) if first.0.is_none() => return Err(error),
+                _ => break,
+            }
+        }
+        let mut sections = file.container.members;
+        if sections.is_empty() {
+            sections.push(first.0.unwrap_or_default());
+        }
+        Ok((sections, first.1.unwrap_or(0)))
+    }
+
+    /// Reads only this one of an excerpt's recordings.
+    pub fn select(&mut self, member: Option<u32>) {
+        self.container.selected = member;
+    }
+
+    /// Calls `progress` with the number of stored bytes that each poll took.
+    pub fn watch(&mut self, progress: impl Fn(u64) + Send + 'static) {
+        self.progress = Some(Box::new(progress));
+    }
+
+    /// The receive time of the latest packet read, or 0.
+    pub fn latest_ns(&self) -> u64 {
+        self.container.latest_ns
     }
 
     /// Packets read so far, whatever they held.
@@ -121,6 +164,9 @@ impl CaptureFile {
             return Ok(Flow::End);
         }
         let outcome = self.advance(observer);
+        if let Some(progress) = &self.progress {
+            progress(self.taken.swap(0, Relaxed));
+        }
         let ending = match &outcome {
             Ok(Flow::More) => return Ok(Flow::More),
             Ok(Flow::End) => Ending::Whole,

@@ -68,8 +68,8 @@ struct Gap<'a> {
     unexplained_count: Option<u64>,
     interface_drops: Option<u64>,
     seen_at: Vec<(&'a str, &'a str)>,
-    absent_sites: &'a [&'a str],
-    withholding_sites: &'a [&'a str],
+    absent_sites: &'a [std::sync::Arc<str>],
+    withholding_sites: &'a [std::sync::Arc<str>],
 }
 
 pub fn write(out: &mut impl Write, report: &Report<'_>, errors: &[String]) -> anyhow::Result<()> {

@@ -254,7 +254,7 @@ fn the_view_in_clickhouse_rules_as_the_report_does() {
                 it.reason.verdict(),
                 holders.concat(),
                 it.absent.len(),
-                it.withholding.concat()
+                it.withholding.join("")
             )
         }));
     }
