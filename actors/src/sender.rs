@@ -6,26 +6,35 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use dz_wire::Datagram;
-use dz_wire::packet::{ETHERNET_LEN, Udp};
+use dz_wire::packet::{ETHERNET_LEN, HEADERS_LEN, Udp};
 use socket2::Socket;
 
-use crate::capture::{Netlink, bind_to_device, open_packet_socket, set_option};
+use crate::capture::{Device, Netlink, bind_to_device, open_packet_socket, set_option};
 
-const BATCH: usize = 256;
+/// Frames in one system call. Their bytes stay in cache until the kernel copies them.
+pub(crate) const BATCH: usize = 64;
+/// Where the IP header ends in a frame.
+const IP_END: usize = ETHERNET_LEN + 20;
+const MORE_FRAGMENTS: u16 = 0x2000;
 
 /// Needs `CAP_NET_RAW`. Call [`Self::flush`] after the last datagram.
 pub struct Sender {
     socket: Socket,
     /// Bytes of each Ethernet frame that the device has no use for.
     skip: usize,
+    mtu: usize,
+    /// Of the latest datagram that was fragmented.
+    ip_id: u16,
     bytes: Vec<u8>,
     frames: Vec<Range<usize>>,
 }
 
 impl Sender {
     pub fn open(interface: &str) -> io::Result<Self> {
-        let missing = || io::Error::other(format!("there is no device {interface:?}"));
-        let device = Netlink::new()?.by_name(interface)?.ok_or_else(missing)?;
+        Self::on(&Device::named(interface)?)
+    }
+
+    pub(crate) fn on(device: &Device) -> io::Result<Self> {
         let ethernet = device.is_ethernet();
         let socket = open_packet_socket(ethernet)?;
         socket.set_nonblocking(false)?;
@@ -33,16 +42,39 @@ impl Sender {
         bind_to_device(&socket, device.index, if ethernet { 0 } else { libc::ETH_P_IP })?;
         set_option(&socket, libc::SOL_PACKET, libc::PACKET_QDISC_BYPASS, &1)?;
         let skip = if ethernet { 0 } else { ETHERNET_LEN };
-        Ok(Self { socket, skip, bytes: Vec::new(), frames: Vec::new() })
+        let mtu = device.mtu.max(68) as usize;
+        Ok(Self { socket, skip, mtu, ip_id: 0, bytes: Vec::new(), frames: Vec::new() })
     }
 
+    /// Queues a datagram, in fragments if the device needs that.
+    #[inline]
     pub fn datagram(&mut self, datagram: &Datagram<'_>) -> io::Result<()> {
         let Datagram { src, dst, ttl, payload, .. } = *datagram;
         let udp = Udp { src, dst, ttl, payload, wire_len: payload.len() as u32 };
-        self.frame(&udp.sendable_headers(), payload)
+        match HEADERS_LEN - ETHERNET_LEN + payload.len() <= self.mtu {
+            true => self.frame(&udp.sendable_headers(), payload),
+            false => self.fragments(udp.sendable_headers(), payload),
+        }
+    }
+
+    #[cold]
+    fn fragments(&mut self, mut headers: [u8; HEADERS_LEN], payload: &[u8]) -> io::Result<()> {
+        let (body, ip_len) = ([&headers[IP_END..], payload].concat(), IP_END - ETHERNET_LEN);
+        let piece_len = (self.mtu - ip_len) / 8 * 8;
+        self.ip_id = self.ip_id.wrapping_add(1);
+        for (at, piece) in (0..).step_by(piece_len).zip(body.chunks(piece_len)) {
+            let more = if at + piece.len() < body.len() { MORE_FRAGMENTS } else { 0 };
+            let ip = headers[ETHERNET_LEN..].as_chunks_mut().0;
+            set_word(ip, 1, (ip_len + piece.len()) as u16);
+            set_word(ip, 2, self.ip_id);
+            set_word(ip, 3, more | (at / 8) as u16);
+            self.frame(&headers[..IP_END], piece)?;
+        }
+        Ok(())
     }
 
     /// Queues an Ethernet frame, given in two pieces.
+    #[inline]
     pub fn frame(&mut self, head: &[u8], body: &[u8]) -> io::Result<()> {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(head);
@@ -87,5 +119,25 @@ impl Sender {
         }
         self.bytes.clear();
         outcome
+    }
+}
+
+/// Changes one word of an IP header, and mends its checksum as RFC 1624 does.
+fn set_word(header: &mut [[u8; 2]], at: usize, value: u16) {
+    const CHECKSUM_AT: usize = 5;
+    let old = u16::from_be_bytes(std::mem::replace(&mut header[at], value.to_be_bytes()));
+    let sum =
+        [!old, value].into_iter().fold(!u16::from_be_bytes(header[CHECKSUM_AT]), |sum, it| {
+            let (sum, carry) = sum.overflowing_add(it);
+            sum + u16::from(carry)
+        });
+    header[CHECKSUM_AT] = (!sum).to_be_bytes();
+}
+
+impl Device {
+    /// For a command, to which a missing device is an error.
+    pub(crate) fn named(name: &str) -> io::Result<Self> {
+        let missing = || io::Error::other(format!("there is no device {name:?}; see `ip link`"));
+        Netlink::new()?.by_name(name)?.ok_or_else(missing)
     }
 }

@@ -116,6 +116,12 @@ impl Listed {
         self.stem
     }
 
+    /// Whether it may have packets in `window`. Only an object's name rules that out, since a
+    /// clock can step back within any file.
+    pub fn overlaps(&self, window: Window) -> bool {
+        self.stem.is_none_or(|stem| window.touches((stem.start_ns, stem.end_ns)))
+    }
+
     /// Reads its manifest, and never the file itself unless that has gone.
     pub fn input(&self) -> Result<Input, ReadError> {
         let Some(section) = self.section.clone() else { return Input::of(&self.path) };

@@ -1,1 +1,26 @@
-//! What settles an incident: rates, latencies, races between sites, and merging.
+//! The folds that settle an incident: rates, latency, silences, races, merging and looping.
+
+mod merge;
+mod race;
+mod reprise;
+mod schedule;
+mod send_clock;
+mod sightings;
+mod spread;
+mod traffic;
+
+pub use merge::{Copy, Difference, Holding, Merger};
+pub use race::{Arrival, RACE_NS, Race, Standing};
+pub use reprise::Reprise;
+pub use schedule::{Pace, Schedule};
+pub use send_clock::SendClock;
+pub use sightings::{SeenFeed, Sightings};
+pub use spread::Spread;
+pub use traffic::{Cell, Peak, Presence, Timeline, Traffic};
+
+use std::net::Ipv4Addr;
+
+use dz_wire::ChannelInstance;
+
+/// A channel instance, and the group that it is sent to.
+pub type Stream = (ChannelInstance, Ipv4Addr);

@@ -3,6 +3,7 @@
 mod narrowing;
 pub mod weave;
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -31,18 +32,22 @@ pub struct Inputs {
     snapshot_port: Vec<u16>,
 }
 
-/// What went wrong with some of the inputs. Each is said at once.
+/// What went wrong with some of the inputs. Each is said at once, and only once.
 #[derive(Default)]
-pub struct Problems(Mutex<Vec<String>>);
+pub struct Problems(Mutex<(Vec<String>, HashSet<String>)>);
 
 impl Problems {
     pub fn add(&self, problem: impl Display) {
-        crate::text::say(&format!("dz-recorder: {problem}"));
-        self.0.lock().expect("nothing panics").push(problem.to_string());
+        let (problem, (list, known)) =
+            (problem.to_string(), &mut *self.0.lock().expect("nothing panics"));
+        if known.insert(problem.clone()) {
+            crate::text::say(&format!("dz-recorder: {problem}"));
+            list.push(problem);
+        }
     }
 
     pub fn list(&self) -> Vec<String> {
-        self.0.lock().expect("nothing panics").clone()
+        self.0.lock().expect("nothing panics").0.clone()
     }
 
     pub fn exit_code(&self) -> ExitCode {

@@ -27,6 +27,17 @@ impl Narrowing {
         Window { from_ns: self.from.unwrap_or(0), to_ns: self.to.unwrap_or(u64::MAX) }
     }
 
+    /// The feed's recordings, with only the files that may have packets in the window.
+    pub fn overlapping(
+        &self,
+        inputs: &Inputs,
+        problems: &Problems,
+    ) -> anyhow::Result<Vec<Recording>> {
+        let mut recordings = self.find(inputs, Context::Declared, problems)?;
+        recordings.iter_mut().for_each(|it| it.inputs.retain(|it| it.overlaps(self.window())));
+        Ok(recordings)
+    }
+
     /// The feed's recordings, with the objects in the window and those that `context` adds.
     pub fn find(
         &self,

@@ -1,0 +1,109 @@
+//! Renumbers a capture that is sent again and again, so that it reads as one unbroken feed.
+
+use std::net::Ipv4Addr;
+
+use dz_wire::{Datagram, HEADER_LEN, Header, HeaderFields};
+use foldhash::{HashMap, HashSet};
+
+use super::Stream;
+use crate::loss::{LossFold, Opening};
+
+/// A source, a group and a channel id.
+type Channel = (Ipv4Addr, Ipv4Addr, u8);
+
+/// Where a counter stands at each end of the capture, as a Reset Count and a number.
+#[derive(Clone, Copy, Debug)]
+struct Ends {
+    first: (u8, u64),
+    last: (u8, u64),
+    last_send_ns: u64,
+}
+
+impl Ends {
+    fn take(&mut self, (reset_count, seq): (u8, u64), send_ns: u64) {
+        if reset_count == self.first.0 {
+            self.first.1 = self.first.1.min(seq);
+        }
+        if reset_count == self.last.0 {
+            self.last.1 = self.last.1.max(seq);
+        } else if send_ns >= self.last_send_ns {
+            self.last = (reset_count, seq);
+        }
+        self.last_send_ns = self.last_send_ns.max(send_ns);
+    }
+}
+
+/// Give it the first pass with [`Self::learn`], and then call [`Self::finish`].
+#[derive(Debug)]
+pub struct Reprise {
+    /// Says which channels number their ports from one counter.
+    fold: LossFold,
+    shared: HashSet<Channel>,
+    channels: HashMap<Channel, Ends>,
+    ports: HashMap<Stream, Ends>,
+}
+
+impl Default for Reprise {
+    fn default() -> Self {
+        let (mut fold, shared, channels, ports): (LossFold, _, _, _) = Default::default();
+        fold.open(&Opening::default());
+        Self { fold, shared, channels, ports }
+    }
+}
+
+fn channel((instance, group): Stream) -> Channel {
+    (instance.source_addr, group, instance.channel_id)
+}
+
+impl Reprise {
+    pub fn learn(&mut self, datagram: &Datagram<'_>) {
+        let Some((instance, header)) = datagram.sequenced() else { return };
+        let (stream, at) =
+            ((instance, *datagram.dst.ip()), (header.reset_count(), header.sequence()));
+        let new = Ends { first: at, last: at, last_send_ns: 0 };
+        self.ports.entry(stream).or_insert(new).take(at, header.send_ns());
+        self.channels.entry(channel(stream)).or_insert(new).take(at, header.send_ns());
+        self.fold.take(datagram, header);
+        self.fold.findings = Default::default();
+    }
+
+    pub fn finish(&mut self) {
+        self.fold.close();
+        let shared = self.fold.findings.coverage.drain(..).filter(|row| row.shared_counter);
+        self.shared.extend(shared.map(|row| channel((row.instance(), row.group_addr))));
+    }
+
+    /// The header for the `pass`th sending after the first, which is `later_ns` after it.
+    #[inline]
+    pub fn header(
+        &self,
+        datagram: &Datagram<'_>,
+        (pass, later_ns): (u64, u64),
+    ) -> Option<[u8; HEADER_LEN]> {
+        let (instance, header): (_, Header<'_>) = datagram.sequenced()?;
+        let stream = (instance, *datagram.dst.ip());
+        let whole = self.channels.get(&channel(stream))?;
+        let own =
+            if self.shared.contains(&channel(stream)) { whole } else { self.ports.get(&stream)? };
+        let resets = whole.last.0.wrapping_sub(whole.first.0);
+        // A pass's first era carries on from the last of the pass before.
+        let step = own.last.1.wrapping_add(1).wrapping_sub(own.first.1);
+        let onward = match resets {
+            0 => step.wrapping_mul(pass),
+            _ if (header.reset_count(), own.last.0) == (whole.first.0, whole.last.0) => step,
+            _ => 0,
+        };
+        let send_ns = header.send_ns();
+        let fields = HeaderFields {
+            magic: header.magic(),
+            schema_version: header.schema_version(),
+            channel_id: header.channel_id(),
+            sequence: header.sequence().wrapping_add(onward),
+            send_ns: if send_ns == 0 { 0 } else { send_ns.wrapping_add(later_ns) },
+            message_count: header.message_count(),
+            reset_count: header.reset_count().wrapping_add(resets.wrapping_mul(pass as u8)),
+            declared_len: header.declared_len() as u16,
+        };
+        Some(fields.encode())
+    }
+}
