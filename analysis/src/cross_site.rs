@@ -2,6 +2,7 @@
 //!
 //! The view `sequence_gap_cross_site` states the same rule in SQL, and a test holds the two equal.
 
+use std::hash::BuildHasher;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,12 +10,14 @@ use std::sync::Arc;
 use dz_schemas::{GapRow, Reason, RunRow, Time};
 use dz_wire::{ChannelInstance, SECOND};
 use foldhash::HashMap;
+use foldhash::quality::FixedState;
 
 use crate::loss::Findings;
 
 /// How far apart two sites' clocks may be.
 pub const CLOCK_SLACK_NS: u64 = 60 * SECOND;
 const DAY_NS: u64 = 86_400 * SECOND;
+const REACH_BUCKETS: usize = 32;
 
 /// All that one recorder found, over any number of feeds.
 #[derive(Clone, Debug, Default)]
@@ -59,28 +62,98 @@ fn ordered(a: Time, b: Time) -> (u64, u64) {
     (a.min(b).0.min(i64::MAX as u64), a.max(b).0.min(i64::MAX as u64))
 }
 
-impl Times {
-    pub fn of_gap(gap: &GapRow) -> Self {
-        let sent = ordered(gap.before_send_ts, gap.after_send_ts);
-        Self { sent, received: ordered(gap.before_ts, gap.after_ts) }
-    }
+fn hull(a: (u64, u64), b: (u64, u64)) -> (u64, u64) {
+    (a.0.min(b.0), a.1.max(b.1))
+}
 
-    pub fn of_run(run: &RunRow) -> Self {
-        let sent = ordered(run.first_send_ts, run.last_send_ts);
-        Self { sent, received: ordered(run.first_ts, run.last_ts) }
+fn overlap(a: (u64, u64), b: (u64, u64), slack: u64) -> bool {
+    a.0 <= b.1.saturating_add(slack) && b.0 <= a.1.saturating_add(slack)
+}
+
+impl Times {
+    /// The least and greatest receive time.
+    pub fn received(self) -> (u64, u64) {
+        self.received
     }
 
     /// The least that covers both.
-    pub fn with(self, other: Self) -> Self {
-        let hull = |a: (u64, u64), b: (u64, u64)| (a.0.min(b.0), a.1.max(b.1));
+    fn with(self, other: Self) -> Self {
         Self { sent: hull(self.sent, other.sent), received: hull(self.received, other.received) }
     }
 
     /// Send times are on one clock at every site, and two eras never share any.
-    pub fn meets(self, other: Self) -> bool {
-        let overlap =
-            |a: (u64, u64), b: (u64, u64), slack| a.0 <= b.1 + slack && b.0 <= a.1 + slack;
+    fn meets(self, other: Self) -> bool {
         overlap(self.sent, other.sent, 0) && overlap(self.received, other.received, CLOCK_SLACK_NS)
+    }
+}
+
+/// A stream, and a Reset Count.
+type Series = (ChannelInstance, Ipv4Addr, u8);
+
+/// A row that speaks of a range of one series' numbers.
+pub trait Numbered {
+    fn series(&self) -> Series;
+    /// The first and the last.
+    fn seqs(&self) -> (u64, u64);
+    fn times(&self) -> Times;
+}
+
+impl Numbered for GapRow {
+    fn series(&self) -> Series {
+        (self.instance(), self.group_addr, self.reset_count)
+    }
+
+    fn seqs(&self) -> (u64, u64) {
+        (self.missing_from, self.missing_to)
+    }
+
+    fn times(&self) -> Times {
+        let sent = ordered(self.before_send_ts, self.after_send_ts);
+        Times { sent, received: ordered(self.before_ts, self.after_ts) }
+    }
+}
+
+impl Numbered for RunRow {
+    fn series(&self) -> Series {
+        (self.instance(), self.group_addr, self.reset_count)
+    }
+
+    fn seqs(&self) -> (u64, u64) {
+        (self.first_seq, self.last_seq)
+    }
+
+    fn times(&self) -> Times {
+        let sent = ordered(self.first_send_ts, self.last_send_ts);
+        Times { sent, received: ordered(self.first_ts, self.last_ts) }
+    }
+}
+
+/// What many rows speak of, in a fixed room. Rows whose reaches do not meet have no bearing on
+/// each other, so they need not be in memory together.
+#[derive(Clone, Debug)]
+pub struct Reach {
+    /// The least receive time.
+    pub earliest_ns: u64,
+    /// The numbers and times of the series that hash to each.
+    buckets: [Option<((u64, u64), Times)>; REACH_BUCKETS],
+}
+
+impl Reach {
+    pub fn of(rows: &[impl Numbered]) -> Self {
+        let mut reach = Self { earliest_ns: u64::MAX, buckets: [None; REACH_BUCKETS] };
+        for row in rows {
+            let (hash, times) = (FixedState::default().hash_one(row.series()), row.times());
+            let bucket = &mut reach.buckets[hash as usize % REACH_BUCKETS];
+            let (seqs, all) = bucket.unwrap_or((row.seqs(), times));
+            *bucket = Some((hull(seqs, row.seqs()), all.with(times)));
+            reach.earliest_ns = reach.earliest_ns.min(times.received.0);
+        }
+        reach
+    }
+
+    pub fn meets(&self, other: &Self) -> bool {
+        let mut pairs = self.buckets.iter().zip(&other.buckets).filter_map(|(a, b)| a.zip(*b));
+        pairs.any(|(a, b)| overlap(a.0, b.0, 0) && a.1.meets(b.1))
     }
 }
 
@@ -135,7 +208,7 @@ impl Sites {
 pub struct Hearing<'a> {
     sites: &'a Sites,
     vantage: usize,
-    gaps: HashMap<(ChannelInstance, Ipv4Addr, u8), Intervals>,
+    gaps: HashMap<Series, Intervals>,
     /// For each gap.
     witnesses: Vec<Vec<Witness>>,
 }
@@ -144,9 +217,8 @@ impl<'a> Hearing<'a> {
     pub fn new(sites: &'a Sites, vantage: usize, gaps: &[GapRow]) -> Self {
         let mut by_series = HashMap::<_, Vec<_>>::default();
         for (index, gap) in gaps.iter().enumerate() {
-            let (seqs, times) = ((gap.missing_from, gap.missing_to), Times::of_gap(gap));
-            let series = by_series.entry((gap.instance(), gap.group_addr, gap.reset_count));
-            series.or_default().push(Interval { seqs, times, index });
+            let interval = Interval { seqs: gap.seqs(), times: gap.times(), index };
+            by_series.entry(gap.series()).or_default().push(interval);
         }
         let witnesses = vec![Vec::new(); gaps.len()];
         let gaps = by_series.into_iter().map(|(key, all)| (key, Intervals::new(all))).collect();
@@ -154,11 +226,7 @@ impl<'a> Hearing<'a> {
     }
 
     pub fn hear_runs(&mut self, vantage: usize, runs: &[RunRow]) {
-        for run in runs {
-            let witness = Witness { vantage, held: true, seqs: (run.first_seq, run.last_seq) };
-            let series = (run.instance(), run.group_addr, run.reset_count);
-            self.hear(series, witness, Times::of_run(run));
-        }
+        runs.iter().for_each(|run| self.hear(vantage, true, run));
     }
 
     /// A second recorder at one site is no proof that a number was never sent.
@@ -168,16 +236,14 @@ impl<'a> Hearing<'a> {
 
     pub fn hear_gaps(&mut self, vantage: usize, gaps: &[GapRow]) {
         let wanted = self.wants_gaps_of(vantage);
-        for gap in gaps.iter().filter(|gap| gap.clean && wanted) {
-            let witness =
-                Witness { vantage, held: false, seqs: (gap.missing_from, gap.missing_to) };
-            let series = (gap.instance(), gap.group_addr, gap.reset_count);
-            self.hear(series, witness, Times::of_gap(gap));
-        }
+        gaps.iter()
+            .filter(|gap| gap.clean && wanted)
+            .for_each(|gap| self.hear(vantage, false, gap));
     }
 
-    fn hear(&mut self, series: (ChannelInstance, Ipv4Addr, u8), witness: Witness, times: Times) {
-        let Some(gaps) = self.gaps.get(&series) else { return };
+    fn hear(&mut self, vantage: usize, held: bool, row: &impl Numbered) {
+        let Some(gaps) = self.gaps.get(&row.series()) else { return };
+        let (witness, times) = (Witness { vantage, held, seqs: row.seqs() }, row.times());
         gaps.search(0..gaps.intervals.len(), witness.seqs, &mut |gap| {
             if gap.times.meets(times) {
                 self.witnesses[gap.index].push(witness);

@@ -1,6 +1,6 @@
 //! Joins several recordings' copies into one series, with each datagram once.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
 use std::collections::{BinaryHeap, VecDeque};
 use std::hash::BuildHasher;
 
@@ -16,6 +16,8 @@ const HELD: usize = 16_384;
 const REMEMBERED: usize = 131_072;
 /// Past this many versions of one datagram, the header plainly identifies nothing.
 const VERSIONS_MAX: usize = 8;
+/// How far back among datagrams of one send time a hole is looked for.
+const BURST_MAX: usize = 1024;
 const DIFFERENCES_KEPT: usize = 100;
 
 /// What copies of one datagram have in common, even if they differ.
@@ -166,10 +168,23 @@ impl<T> Merger<T> {
     }
 
     fn wait(&mut self, rank: u64, id: u64) {
-        match self.orderly.back().is_none_or(|(last, _)| *last <= rank) {
-            true => self.orderly.push_back((rank, id)),
-            false => self.stragglers.push(Reverse((rank, id))),
+        match self.orderly.back().map(|(last, _)| last.cmp(&rank)) {
+            Some(Ordering::Greater) => self.stragglers.push(Reverse((rank, id))),
+            Some(Ordering::Equal) => self.orderly.insert(self.place_in_burst(rank, id), (rank, id)),
+            _ => self.orderly.push_back((rank, id)),
         }
+    }
+
+    /// A burst may share one send time. What fills a hole in it goes before the higher numbers.
+    fn place_in_burst(&self, rank: u64, id: u64) -> usize {
+        let key = |id: u64| Some(self.entries.get(id.checked_sub(self.forgotten)? as usize)?.key);
+        let Some(new) = key(id) else { return self.orderly.len() };
+        let burst = self.orderly.iter().enumerate().rev().take(BURST_MAX);
+        let burst =
+            burst.take_while(|(_, it)| it.0 == rank).filter_map(|(at, it)| Some((at, key(it.1)?)));
+        let own =
+            burst.filter(|(_, it)| (it.stream, it.reset_count) == (new.stream, new.reset_count));
+        own.take_while(|(_, it)| it.seq > new.seq).last().map_or(self.orderly.len(), |(at, _)| at)
     }
 
     #[inline]

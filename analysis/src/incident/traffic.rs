@@ -82,7 +82,7 @@ impl Timeline {
 }
 
 /// The most that arrived in one of the clock's milliseconds, or seconds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Peak {
     pub datagrams: u64,
     /// When that one began.

@@ -1,13 +1,189 @@
 //! `dz-recorder init`.
 
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fmt::Display;
+use std::io::Write;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
-/// Print a config for the traffic seen
+use anyhow::ensure;
+use dz_actors::listen::Listener;
+use dz_analysis::incident::{SeenFeed, Sightings};
+use dz_storage::{Decoder, Recording};
+use dz_wire::{Datagram, PortRole, Source};
+use rayon::prelude::*;
+
+use super::inputs::{Inputs, Problems};
+use crate::config::Interval;
+use crate::signals::{Request, Signals};
+use crate::text::{counted, duration, say, series};
+
+/// The tunnel that DoubleZero delivers multicast on.
+const USUAL_INTERFACE: &str = "doublezero1";
+/// A config may expect this many pairs of a source and a channel.
+const EXPECTED_MAX: usize = 4096;
+
+/// Print a recorder's config for the feeds on an interface, or in a capture
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(mut_arg("paths", |it| it.required(false).required_unless_present("group")))]
+#[command(after_help = "Listening needs root, or CAP_NET_RAW.
+
+Examples:
+  dz-recorder init --interface doublezero1 --group 233.252.0.10,233.252.0.11 > recorder.toml
+  dz-recorder init capture.pcap --site ams > recorder.toml")]
+pub struct Args {
+    #[command(flatten)]
+    inputs: Inputs,
+    /// The device to listen on, and to name in the config
+    #[arg(short, long, value_name = "DEV", default_value = USUAL_INTERFACE)]
+    interface: String,
+    /// The groups to join. With a capture, the only ones to list
+    #[arg(short, long, value_name = "ADDR", value_delimiter = ',', value_parser = parse_group)]
+    group: Vec<Ipv4Addr>,
+    /// How long to listen. Snapshots and definitions can be 30 s apart. Ctrl-C ends it sooner
+    #[arg(long, value_name = "DURATION", default_value = "10s", conflicts_with = "paths")]
+    run_for: Interval,
+    /// The site to name in the config [default: the host's name]
+    #[arg(long)]
+    site: Option<String>,
+}
+
+fn parse_group(text: &str) -> Result<Ipv4Addr, &'static str> {
+    let group = text.trim().parse().ok().filter(Ipv4Addr::is_multicast);
+    group.ok_or("not a multicast group (224.0.0.0 to 239.255.255.255)")
+}
+
+/// The traffic, and what the inputs themselves say of each destination.
+#[derive(Default)]
+struct Seen {
+    sightings: Sightings,
+    /// Its feed's name and its role.
+    joined: HashMap<SocketAddrV4, (String, PortRole)>,
+}
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        anyhow::bail!("not built yet")
+        let (problems, mut seen) = (Problems::default(), Seen::default());
+        if self.inputs.paths.is_empty() {
+            self.listen(&mut seen.sightings)?;
+        } else {
+            let recordings = self.inputs.find(&problems);
+            let read = recordings.par_iter().map(|it| self.read(it, &problems));
+            for more in read.collect::<anyhow::Result<Vec<_>>>()? {
+                seen.sightings.absorb(more.sightings);
+                seen.joined.extend(more.joined);
+            }
+        }
+        let stated = self.inputs.stated_ports();
+        let mut feeds = seen.sightings.feeds(|dst| {
+            let stated = stated.iter().find(|(port, _)| *port == dst.port()).map(|it| it.1);
+            stated.or_else(|| seen.joined.get(&dst).map(|it| it.1))
+        });
+        feeds.retain(|it| self.group.is_empty() || self.group.contains(&it.group));
+        let unicast = feeds.extract_if(.., |it| !it.group.is_multicast()).map(|it| it.group);
+        for address in unicast.collect::<BTreeSet<_>>() {
+            problems.add(format_args!("left out what went to {address}, which is not multicast"));
+        }
+        for group in self.group.iter().filter(|it| feeds.iter().all(|feed| feed.group != **it)) {
+            let hint = "check the subscription to it, or listen for longer with --run-for";
+            let hint = if self.inputs.paths.is_empty() { hint } else { "it is in no input" };
+            problems.add(format_args!("no feed was seen on {group}; {hint}"));
+        }
+        ensure!(!feeds.is_empty(), "no multicast feed was seen, so there is no config to print");
+        let mut out = super::stdout();
+        self.write(&mut out, &feeds, &seen)?;
+        out.flush()?;
+        Ok(problems.exit_code())
     }
+
+    fn listen(&self, sightings: &mut Sightings) -> anyhow::Result<()> {
+        let decoder = Decoder::with_ports(self.inputs.stated_ports());
+        let mut listener = Listener::open(&self.interface, &self.group, decoder)?;
+        let (signals, started, groups) = (Signals::listen()?, Instant::now(), series(&self.group));
+        let length = duration(self.run_for.0);
+        say(&format!("Listening to {groups} on {} for {length}...", self.interface));
+        while started.elapsed() < self.run_for.duration()
+            && signals.within(Duration::ZERO) != Some(Request::Stop)
+        {
+            listener.poll(&mut |it: &Datagram<'_>| sightings.take(it))?;
+        }
+        Ok(())
+    }
+
+    fn read(&self, recording: &Recording, problems: &Problems) -> anyhow::Result<Seen> {
+        let mut seen = Seen::default();
+        self.inputs.read(recording, problems, |input, opened| {
+            if let Some(manifest) = &input.manifest {
+                seen.joined.extend(manifest.roles_joined.iter().map(|it| {
+                    (SocketAddrV4::new(it.group, it.port), (manifest.feed.clone(), it.role))
+                }));
+            }
+            Ok(opened.file.drain(&mut |it: &Datagram<'_>| seen.sightings.take(it))?)
+        })?;
+        Ok(seen)
+    }
+
+    fn write(&self, out: &mut impl Write, feeds: &[SeenFeed], seen: &Seen) -> anyhow::Result<()> {
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let host = Some(host.trim()).filter(|it| !it.is_empty()).unwrap_or("recorder");
+        writeln!(out, "# Check it with: dz-recorder --config recorder.toml --check\n")?;
+        writeln!(out, "# Recorders that share a path to the publisher must share a site.")?;
+        writeln!(out, "site = {}", quoted(self.site.as_deref().unwrap_or(host)))?;
+        writeln!(out, "recorder = {}\nenv = \"prod\"", quoted(host))?;
+
+        let destinations = |feed: &SeenFeed| {
+            feed.ports.map(|port| port.map(|port| SocketAddrV4::new(feed.group, port)))
+        };
+        let mut taken: HashSet<_> = feeds.iter().flat_map(destinations).flatten().collect();
+        let mut names = HashSet::new();
+        for feed in feeds {
+            let joined =
+                destinations(feed).into_iter().flatten().find_map(|it| seen.joined.get(&it));
+            let kind = feed.kind.map_or("feed".into(), |it| it.to_string());
+            let stem = joined.map_or(kind, |(name, _)| name.clone());
+            let numbered = (2..).map(|nth| format!("{stem}-{nth}"));
+            let name =
+                [stem.clone()].into_iter().chain(numbered).find(|it| names.insert(it.clone()));
+            writeln!(out, "\n# {} seen.\n[[feed]]", counted(feed.datagrams, "datagram"))?;
+            writeln!(out, "spec = {}", quoted(&name.expect("there is no last number")))?;
+            writeln!(out, "multicast_group = \"{}\"", feed.group)?;
+            writeln!(out, "interface = {}", quoted(&self.interface))?;
+            for (role, port) in PortRole::ALL.into_iter().zip(feed.ports) {
+                let is_its = |(dst, (name, its_role)): &(&SocketAddrV4, &(String, PortRole))| {
+                    (dst.ip(), name, *its_role) == (&feed.group, &stem, role)
+                };
+                let stated = || seen.joined.iter().find(is_its).map(|(dst, _)| dst.port());
+                let is_free = |port: &u16| taken.insert(SocketAddrV4::new(feed.group, *port));
+                if let Some(port) = port.or_else(|| stated().into_iter().find(is_free)) {
+                    writeln!(out, "{role}_port = {port}")?;
+                } else if role != PortRole::Snapshot {
+                    // The recorder needs both, so this takes the next port that is free.
+                    let known = feed.ports.into_iter().flatten().next().unwrap_or(0);
+                    let is_free = |port: &u16| taken.insert(SocketAddrV4::new(feed.group, *port));
+                    let guess = (known..=u16::MAX).chain(1..known).find(is_free).unwrap_or(0);
+                    writeln!(out, "{role}_port = {guess} # A guess: no {role} was seen.")?;
+                    say(&format!("No {role} was seen on {}, so its port is a guess.", feed.group));
+                }
+            }
+            let (sources, channels): (BTreeSet<_>, BTreeSet<_>) =
+                feed.senders.iter().copied().unzip();
+            if sources.len() * channels.len() <= EXPECTED_MAX {
+                let sources = sources.iter().map(|it| format!("\"{it}\""));
+                writeln!(out, "expected_sources = {}", list(sources))?;
+                writeln!(out, "expected_channel_ids = {}", list(channels))?;
+            }
+        }
+        writeln!(out, "\n[archive]")?;
+        writeln!(out, "staging_dir = \"/var/lib/dz-recorder/staging\"")?;
+        Ok(writeln!(out, "completed_dir = \"/var/lib/dz-recorder/completed\"")?)
+    }
+}
+
+fn quoted(text: &str) -> toml::Value {
+    text.into()
+}
+
+fn list(items: impl IntoIterator<Item: Display>) -> String {
+    format!("[{}]", items.into_iter().map(|it| it.to_string()).collect::<Vec<_>>().join(", "))
 }

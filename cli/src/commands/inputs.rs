@@ -5,11 +5,16 @@ pub mod weave;
 
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::fs::{File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Mutex;
 
+use anyhow::Context as _;
 use dz_actors::derive::{self, Opened};
+use dz_analysis::loss::Opening;
 use dz_storage::{Context, Decoder, Found, Input, Listed, Recording, Window};
 use dz_wire::{Loss, PortRole};
 
@@ -138,5 +143,57 @@ impl Inputs {
 
 /// Tells the progress bar that these are about to be read.
 pub fn expect(recordings: &[Recording]) {
-    Progress::expect(recordings.iter().flat_map(|it| &it.inputs).map(|it| it.bytes).sum());
+    expect_files(recordings.iter().flat_map(|it| &it.inputs));
+}
+
+pub fn expect_files<'a>(files: impl Iterator<Item = &'a Listed>) {
+    Progress::expect(files.map(|it| it.bytes).sum());
+}
+
+/// What the files that are not read say of `window`: the losses in their manifests, and the time
+/// beside them in which the chain of objects is broken.
+pub fn declared_around(
+    recording: &Recording,
+    window: Window,
+    is_read: impl Fn(usize) -> bool,
+) -> Vec<Loss> {
+    let (files, mut losses) = (&recording.inputs, Vec::new());
+    let chain = |listed: &Listed| listed.input().ok()?.chain();
+    for (at, listed) in files.iter().enumerate() {
+        if !is_read(at) && window.touches(listed.span_ns) {
+            let manifest = listed.input().ok().and_then(|it| it.manifest);
+            losses.extend(manifest.into_iter().flat_map(|it| it.losses));
+        }
+        let earlier = at.checked_sub(1).filter(|it| !is_read(*it) || !is_read(at));
+        let Some(earlier) = earlier.map(|it| &files[it]) else { continue };
+        let Some((from, to)) = earlier.stem().zip(listed.stem()) else { continue };
+        if window.touches((from.end_ns, to.start_ns)) {
+            let opening = Opening { chain: chain(listed), ..Default::default() };
+            let breaks = !opening.follows(chain(earlier).map(|it| it.id).as_ref());
+            losses.extend(breaks.then(|| Loss::blind(from.end_ns, to.start_ns)));
+        }
+    }
+    losses.retain(|it| window.touches((it.from_ns, it.to_ns)));
+    losses
+}
+
+/// Writes a file that appears whole or not at all. A device or a pipe is written directly.
+pub fn replace_file(
+    path: &Path,
+    fill: impl FnOnce(&mut dyn Write) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let write = || {
+        if path.metadata().is_ok_and(|it| !it.is_file()) {
+            return fill(&mut File::options().write(true).open(path)?);
+        }
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let mut part = tempfile::Builder::new()
+            .prefix(".dz-recorder-")
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(path.parent().unwrap_or(&path))
+            .map_err(|error| std::io::Error::from(error.kind()))?;
+        fill(part.as_file_mut())?;
+        Ok(part.persist(&path).map(drop)?)
+    };
+    write().with_context(|| format!("writing {}", path.display()))
 }

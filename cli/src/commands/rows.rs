@@ -40,17 +40,27 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
-        let (problems, files) =
-            (Problems::default(), Files { dir: self.out.clone(), format: self.format });
+    /// Every table, as Parquet.
+    pub fn all(inputs: Inputs, out: PathBuf) -> Self {
+        let format = FileFormat::default();
+        Self { inputs, out, format, market_data: true, persist_snapshot_levels: false }
+    }
+
+    pub fn write_tables(&self, problems: &Problems) -> anyhow::Result<Totals> {
+        let files = Files { dir: self.out.clone(), format: self.format };
         files.check()?;
-        let (recordings, mut totals) = (self.inputs.find(&problems), Totals::default());
+        let (recordings, mut totals) = (self.inputs.find(problems), Totals::default());
         let written: Vec<_> = recordings
             .par_iter()
-            .map(|it| self.write(it, &files, &problems))
+            .map(|it| self.write(it, &files, problems))
             .collect::<anyhow::Result<_>>()?;
         written.iter().for_each(|it| totals.add(it));
-        let mut out = super::stdout();
+        Ok(totals)
+    }
+
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let problems = Problems::default();
+        let (totals, mut out) = (self.write_tables(&problems)?, super::stdout());
         let row =
             |(name, rows): (&str, u64)| [self.out.join(name).display().to_string(), number(rows)];
         match totals.rows {

@@ -13,7 +13,7 @@ use dz_storage::{ArchiveWriter, ObjectHeader};
 use dz_wire::Datagram;
 use dz_wire::synth::{Content, Fault, Plan, Publisher};
 
-use super::inputs::{Inputs, Problems};
+use super::inputs::{Inputs, Narrowing, Problems};
 use super::report::{Report, Survey};
 use crate::text::say;
 
@@ -27,11 +27,15 @@ const PATH_LOSS: Range<u64> = 1_500..1_512;
 const FROZEN: Range<u64> = 4_000..5_800;
 /// Marks a directory as one that a demonstration made, and the next may empty.
 const MARKER: &str = ".dz-recorder-demo";
+const PAGE: &str = "report.html";
+const TABLES: &str = "tables";
+const MERGED: &str = "merged.pcapng";
 
 /// Publish a faulty feed, record it at two sites and judge it, with no set-up
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  dz-recorder demo\n  dz-recorder demo --out /tmp/demo")]
 pub struct Args {
-    /// Where the archives go
+    /// Where the archives, the page and the rows go
     #[arg(long, value_name = "DIR", default_value = "demo-output")]
     out: PathBuf,
 }
@@ -62,8 +66,13 @@ impl Args {
 
         let (problems, mut out) = (Problems::default(), super::stdout());
         let archives = SITES.map(|site| completed(&self.out, site));
-        let survey = Survey::of(&Inputs::at(archives.to_vec()), &problems)?;
-        let report = survey.report();
+        let inputs = Inputs::at(archives.to_vec());
+        let survey = Survey::of(&inputs, &Narrowing::default(), &problems)?;
+        let (report, page) = (Report::of(&survey, &problems)?, self.out.join(PAGE));
+        report.write_page(&page, &inputs)?;
+        #[cfg(feature = "rows")]
+        let rows =
+            super::rows::Args::all(inputs, self.out.join(TABLES)).write_tables(&problems)?.rows;
         let skipped = publisher.injected()[0];
         let skipped = skipped.sequence..skipped.sequence + skipped.missing;
         let [first, second] = SITES;
@@ -81,11 +90,20 @@ impl Args {
             FROZEN.start, FROZEN.end
         )?;
         report.write(&mut out)?;
-        let [first, second] = archives.map(|dir| dir.display().to_string());
+        writeln!(out, "\nThe page to send back: {}", page.display())?;
+        #[cfg(feature = "rows")]
         writeln!(
             out,
-            "\nTry:\n  dz-recorder report {first} {second} --json\n  dz-recorder report {second}\n  dz-recorder verify {first}"
+            "The rows, as Parquet:  {} ({} in {})",
+            self.out.join(TABLES).display(),
+            crate::text::counted(rows.values().sum(), "row"),
+            crate::text::counted(rows.len() as u64, "table"),
         )?;
+        let ([first, second], merged) = (archives.map(word), word(self.out.join(MERGED)));
+        writeln!(out, "\nTry:")?;
+        writeln!(out, "  dz-recorder report {second}")?;
+        writeln!(out, "  dz-recorder extract {first} {second} --merge -o {merged}")?;
+        writeln!(out, "  dz-recorder book {first} --depth 1")?;
         out.flush()?;
         ensure!(matches(&report, &skipped), "the verdicts are not what was injected");
         Ok(problems.exit_code())
@@ -96,14 +114,22 @@ fn completed(out: &Path, site: &str) -> PathBuf {
     out.join(site).join("completed")
 }
 
+/// As a shell takes it.
+fn word(path: PathBuf) -> String {
+    let text = path.to_string_lossy();
+    match text.chars().all(|it| it.is_alphanumeric() || "/._-".contains(it)) {
+        true => text.into(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
 fn prepare(out: &Path) -> anyhow::Result<()> {
-    if out.join(MARKER).exists() {
-        SITES.iter().try_for_each(|site| {
-            dz_storage::durable::if_present(fs_err::remove_dir_all(out.join(site))).map(drop)
-        })?;
+    let made = || SITES.iter().chain(&[TABLES, PAGE]).map(|name| out.join(name));
+    for old in made().filter(|it| out.join(MARKER).exists() && it.exists()) {
+        if old.is_dir() { fs_err::remove_dir_all(old)? } else { fs_err::remove_file(old)? }
     }
     fs_err::create_dir_all(out)?;
-    for taken in SITES.iter().map(|site| out.join(site)) {
+    for taken in made() {
         ensure!(
             !taken.exists(),
             "{} exists, and is not a demonstration's; choose another --out",
@@ -149,8 +175,8 @@ fn write_files(publisher: &mut Publisher, out: &Path) -> anyhow::Result<()> {
 
 fn matches(report: &Report<'_>, skipped: &Range<u64>) -> bool {
     let numbers = |verdict| {
-        let gaps = report.gaps.iter().filter(move |piece| piece.reason.verdict() == verdict);
-        gaps.map(|piece| piece.missing_from..piece.missing_to + 1).collect::<Vec<_>>()
+        let gaps = report.worst().iter().filter(move |gap| gap.row.verdict == verdict);
+        gaps.map(|gap| gap.row.missing_from..gap.row.missing_to + 1).collect::<Vec<_>>()
     };
     numbers(Verdict::Path) == [PATH_LOSS]
         && numbers(Verdict::Publisher) == [skipped.clone(), skipped.clone()]

@@ -1,13 +1,159 @@
 //! `dz-recorder extract`.
 
-use std::process::ExitCode;
+mod cutter;
+mod merging;
+mod output;
+mod selection;
 
-/// Cut out, or merge, a capture
+use std::io::Write;
+use std::process::ExitCode;
+use std::rc::Rc;
+
+use anyhow::ensure;
+use dz_storage::excerpt::{ExcerptWriter, MEMBERS_MAX, Member};
+use dz_storage::{Context, Recording};
+use dz_wire::{Section, StampKind};
+
+use super::inputs::weave::{Batch, Loom, Outlet, weave};
+use super::inputs::{self, Inputs, Narrowing, Problems};
+use crate::text::{counted, plain, say};
+use cutter::{Cutter, Item};
+use merging::Merging;
+use output::Output;
+use selection::Selection;
+
+/// Cut a capture out of the inputs, or merge several sites into the most complete one
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "pcapng keeps who recorded each packet and what they declared lost. \
+Classic pcap has no room for either.
+
+Examples:
+  dz-recorder extract /srv/completed --from 2027-01-15T14:02:00Z --to 2027-01-15T14:02:01Z -o second.pcapng
+  dz-recorder extract ams/ fra/ nyc/ --merge -o whole.pcap
+  dz-recorder extract /srv/completed --channel 1 --seq 5000-5100 -o - | tshark -r -")]
+pub struct Args {
+    #[command(flatten)]
+    inputs: Inputs,
+    #[command(flatten)]
+    output: Output,
+    /// Write each datagram once, in the order sent, from whichever site has it
+    #[arg(long)]
+    merge: bool,
+    #[command(flatten)]
+    narrowing: Narrowing,
+    #[command(flatten)]
+    selection: Selection,
+}
+
+/// Writes every recording's packets and notes as they come.
+struct Copying<W> {
+    writer: ExcerptWriter<W>,
+    packets: u64,
+}
+
+impl<W: Write> Loom<Item> for Copying<W> {
+    #[inline]
+    fn take(
+        &mut self,
+        lane: usize,
+        _: u64,
+        batch: &Rc<Batch<Item>>,
+        at: usize,
+    ) -> anyhow::Result<()> {
+        if let Item::Note(note) = &batch.items[at].1 {
+            self.writer.note(lane, note)?;
+        } else if let Some(packet) = cutter::packet_at(batch, at) {
+            self.writer.packet(lane, &packet)?;
+            self.packets += 1;
+        }
+        Ok(())
+    }
+}
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        anyhow::bail!("not built yet")
+        let problems = Problems::default();
+        self.selection.matcher()?;
+        let recordings = self.narrowing.find(&self.inputs, Context::Declared, &problems)?;
+        self.output.check(recordings.iter().flat_map(|it| &it.inputs).map(|it| &*it.path))?;
+        if recordings.is_empty() && !problems.list().is_empty() {
+            return Ok(problems.exit_code());
+        }
+        ensure!(
+            self.merge || recordings.len() <= MEMBERS_MAX,
+            "one file holds at most {MEMBERS_MAX} recordings; give fewer inputs, or pass --merge"
+        );
+        let window = self.narrowing.window();
+        let files = || recordings.iter().flat_map(|it| &it.inputs);
+        inputs::expect_files(files().filter(|it| it.overlaps(window)));
+
+        let (mut packets, mut strangers, mut merged) = (0, 0, String::new());
+        let made_by = self.description();
+        self.output.write(|out, format| {
+            let read = |lane: usize, outlet: &mut Outlet<'_, _>| {
+                Cutter::read(&self, &recordings[lane], &problems, outlet)
+            };
+            let members: Vec<_> = recordings.iter().map(member).collect();
+            let writer = if self.merge {
+                let writer =
+                    ExcerptWriter::new(out, format, &[merging::member(&members)], &made_by);
+                let mut loom = Merging::new(writer, recordings.len());
+                strangers = weave(&recordings, read, &mut loom)?.into_iter().sum();
+                let (writer, outcome) = loom.finish()?;
+                (packets, merged) = (outcome.datagrams, outcome.describe(&recordings));
+                writer
+            } else {
+                let writer = ExcerptWriter::new(out, format, &members, &made_by);
+                let mut loom = Copying { writer, packets: 0 };
+                strangers = weave(&recordings, read, &mut loom)?.into_iter().sum();
+                packets = loom.packets;
+                loom.writer
+            };
+            Ok(writer.finish().map(drop)?)
+        })?;
+
+        let noun = if self.merge { "datagram" } else { "packet" };
+        let mut summary = format!(
+            "Wrote {} to {}, from {} of {}.\n",
+            counted(packets, noun),
+            plain(&self.output.name()),
+            counted(files().filter(|it| it.overlaps(window)).count() as u64, "file"),
+            counted(recordings.len() as u64, "recording"),
+        );
+        if strangers > 0 {
+            summary += &format!("Left out {} of other traffic.\n", counted(strangers, "packet"));
+        }
+        summary += match packets {
+            0 => "Nothing matches; `dz-recorder report` shows what the inputs hold.\n",
+            _ => &merged,
+        };
+        if self.output.is_stdout() {
+            say(&summary);
+        } else {
+            std::io::stdout().write_all(summary.as_bytes())?;
+        }
+        Ok(problems.exit_code())
     }
+
+    /// How the packets were chosen. It names no path, since the file may be sent to others.
+    fn description(&self) -> String {
+        let merge = self.merge.then(|| "--merge".to_owned());
+        let words = merge.into_iter().chain(self.narrowing.words()).chain(self.selection.words());
+        words.fold("extract".into(), |line, word| format!("{line} {word}"))
+    }
+}
+
+fn member(recording: &Recording) -> Member {
+    let first = recording.inputs.first().and_then(|it| it.input().ok());
+    let section = Section {
+        identity: Some(recording.identity.clone()),
+        feed: recording.feed.clone(),
+        chain: None,
+        ..first.map(|it| it.section).unwrap_or_default()
+    };
+    let stamp_kind = match recording.identity.recorder.is_empty() {
+        true => StampKind::ApplicationFallback,
+        false => StampKind::KernelSoftware,
+    };
+    Member { section, stamp_kind }
 }

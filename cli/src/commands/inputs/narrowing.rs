@@ -27,6 +27,13 @@ impl Narrowing {
         Window { from_ns: self.from.unwrap_or(0), to_ns: self.to.unwrap_or(u64::MAX) }
     }
 
+    /// The options that were given.
+    pub fn words(&self) -> impl Iterator<Item = String> {
+        (self.from.iter().map(|it| format!("--from {}", format_time(*it))))
+            .chain(self.to.iter().map(|it| format!("--to {}", format_time(*it))))
+            .chain(self.feed.iter().map(|it| format!("--feed {it}")))
+    }
+
     /// The feed's recordings, with only the files that may have packets in the window.
     pub fn overlapping(
         &self,

@@ -2,53 +2,34 @@
 
 use std::io::Write;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
-use dz_analysis::cross_site::Piece;
+use dz_analysis::incident::{Spread, Standing, Stream};
 use dz_schemas::{Reason, Time, Verdict};
-use dz_wire::{ChannelInstance, Loss, PortRole};
-use serde::{Serialize, Serializer};
+use dz_wire::{ChannelInstance, PortRole};
+use serde::Serialize;
+use serde_json::{Value, json};
 
-use super::survey::{Instance, Report};
+use super::rulings::Ruled;
+use super::survey::{Part, Survey};
 
-/// Written as it is produced, since there can be millions of items.
-struct List<F>(F);
-
-impl<F: Fn() -> I, I: Iterator<Item: Serialize>> Serialize for List<F> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0())
-    }
-}
-
-#[derive(Serialize)]
-struct Document<'a, I, G, L> {
-    files: u64,
-    packets: u64,
-    datagrams: u64,
-    untracked_datagrams: u64,
-    start_ts: Option<u64>,
-    end_ts: Option<u64>,
-    instances: I,
-    gaps: G,
-    losses: L,
-    errors: &'a [String],
-}
-
+/// Something at a vantage, and perhaps of one instance there.
 #[derive(Serialize)]
 struct At<'a, T> {
     site: &'a str,
     recorder: &'a str,
     feed: Option<&'a str>,
     #[serde(flatten)]
+    on: Option<On>,
+    #[serde(flatten)]
     rest: T,
 }
 
 #[derive(Serialize)]
-struct On<T> {
+struct On {
     group_addr: Ipv4Addr,
     #[serde(flatten)]
     instance: ChannelInstance,
-    #[serde(flatten)]
-    rest: T,
 }
 
 #[derive(Serialize)]
@@ -68,71 +49,161 @@ struct Gap<'a> {
     unexplained_count: Option<u64>,
     interface_drops: Option<u64>,
     seen_at: Vec<(&'a str, &'a str)>,
-    absent_sites: &'a [std::sync::Arc<str>],
-    withholding_sites: &'a [std::sync::Arc<str>],
+    absent_sites: &'a [Arc<str>],
+    withholding_sites: &'a [Arc<str>],
 }
 
-pub fn write(out: &mut impl Write, report: &Report<'_>, errors: &[String]) -> anyhow::Result<()> {
-    let survey = report.survey;
-    let document = Document {
-        files: survey.files,
-        packets: survey.packets,
-        datagrams: survey.datagrams,
-        untracked_datagrams: report.untracked,
-        start_ts: report.span_ns.map(|(start, _)| start),
-        end_ts: report.span_ns.map(|(_, end)| end),
-        instances: List(|| {
-            report.instances.iter().map(|(&(vantage, feed, instance, group_addr), rest)| {
-                at::<On<&Instance>>(report, vantage, Some(feed), On { group_addr, instance, rest })
-            })
-        }),
-        gaps: List(|| report.gaps.iter().map(|piece| gap(report, piece))),
-        losses: List(|| {
-            survey
-                .losses
-                .iter()
-                .map(|(vantage, feed, loss)| at::<&Loss>(report, *vantage, feed.as_deref(), loss))
-        }),
-        errors,
-    };
-    serde_json::to_writer_pretty(&mut *out, &document)?;
-    Ok(writeln!(out)?)
+/// Writes an object as it is produced, with a line for each item, since there can be millions.
+struct Document<'a, W> {
+    out: &'a mut W,
+    /// What comes before the next key, and before the next item.
+    separators: (&'static str, &'static str),
 }
 
-fn at<'a, T>(report: &Report<'a>, vantage: usize, feed: Option<&'a str>, rest: T) -> At<'a, T> {
-    let vantage = &report.survey.vantages[vantage];
-    At { site: &vantage.site, recorder: &vantage.recorder, feed, rest }
+impl<W: Write> Document<'_, W> {
+    fn key(&mut self, key: &str) -> std::io::Result<()> {
+        write!(self.out, "{}\n  \"{key}\": ", std::mem::replace(&mut self.separators.0, ","))
+    }
+
+    fn value(&mut self, key: &str, value: impl Serialize) -> anyhow::Result<()> {
+        self.key(key)?;
+        Ok(serde_json::to_writer(&mut *self.out, &value)?)
+    }
+
+    fn item(&mut self, item: impl Serialize) -> anyhow::Result<()> {
+        write!(self.out, "{}\n    ", std::mem::replace(&mut self.separators.1, ","))?;
+        Ok(serde_json::to_writer(&mut *self.out, &item)?)
+    }
+
+    fn list_with(
+        &mut self,
+        key: &str,
+        fill: impl FnOnce(&mut Self) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        self.key(key)?;
+        self.separators.1 = "[";
+        fill(self)?;
+        Ok(write!(self.out, "{}", if self.separators.1 == "[" { "[]" } else { "\n  ]" })?)
+    }
+
+    fn list(&mut self, key: &str, items: impl IntoIterator<Item: Serialize>) -> anyhow::Result<()> {
+        self.list_with(key, |it| items.into_iter().try_for_each(|item| it.item(item)))
+    }
 }
 
-fn gap<'a>(report: &Report<'a>, piece: &'a Piece<'a>) -> At<'a, On<Gap<'a>>> {
-    let (gap, vantages) = (piece.gap, &report.survey.vantages);
-    let rest = Gap {
-        port_role: gap.port_role,
-        reset_count: gap.reset_count,
-        era_index: gap.era_index,
-        missing_from: piece.missing_from,
-        missing_to: piece.missing_to,
-        missing_count: piece.count(),
-        verdict: piece.reason.verdict(),
-        reason: piece.reason,
-        before_ts: gap.before_ts,
-        after_ts: gap.after_ts,
-        clean: gap.clean,
-        admitted_recorder: gap.admitted_recorder,
-        unexplained_count: gap.unexplained_count,
-        interface_drops: gap.interface_drops,
-        seen_at: piece
-            .seen_at
-            .iter()
-            .map(|it| (&*vantages[*it].site, &*vantages[*it].recorder))
-            .collect(),
-        absent_sites: &piece.absent,
-        withholding_sites: &piece.withholding,
-    };
-    at(
-        report,
-        piece.vantage,
-        Some(&gap.feed),
-        On { group_addr: gap.group_addr, instance: gap.instance(), rest },
-    )
+impl Survey {
+    fn at<'a, T>(
+        &'a self,
+        (vantage, feed): (usize, Option<&'a str>),
+        stream: Option<Stream>,
+        rest: T,
+    ) -> At<'a, T> {
+        let on = stream.map(|(instance, group_addr)| On { group_addr, instance });
+        let vantage = &self.vantages[vantage];
+        At { site: &vantage.site, recorder: &vantage.recorder, feed, on, rest }
+    }
+
+    fn gap<'a>(&'a self, gap: &'a Ruled) -> At<'a, Gap<'a>> {
+        let (row, vantages) = (&gap.row, &self.vantages);
+        let holder = |it: &usize| (&*vantages[*it].site, &*vantages[*it].recorder);
+        let rest = Gap {
+            port_role: row.port_role,
+            reset_count: row.reset_count,
+            era_index: row.era_index,
+            missing_from: row.missing_from,
+            missing_to: row.missing_to,
+            missing_count: row.missing_count,
+            verdict: row.verdict,
+            reason: row.reason,
+            before_ts: row.before_ts,
+            after_ts: row.after_ts,
+            clean: row.clean,
+            admitted_recorder: row.admitted_recorder,
+            unexplained_count: row.unexplained_count,
+            interface_drops: row.interface_drops,
+            seen_at: gap.seen_at.iter().map(holder).collect(),
+            absent_sites: &gap.absent,
+            withholding_sites: &gap.withholding,
+        };
+        self.at((gap.vantage, Some(&row.feed)), Some((row.instance(), row.group_addr)), rest)
+    }
+}
+
+fn place<'a>(part: Part<'a>) -> (usize, Option<&'a str>) {
+    (part.vantage, part.recording.feed.as_deref())
+}
+
+fn percentiles(spread: &Spread) -> Value {
+    let shares = [("min", 0.0), ("p50", 0.5), ("p99", 0.99), ("p999", 0.999), ("max", 1.0)];
+    shares.into_iter().map(|(name, share)| (name, spread.quantile(share))).collect()
+}
+
+pub fn write(out: &mut impl Write, survey: &Survey, errors: &[String]) -> anyhow::Result<()> {
+    let (mut doc, parts) = (Document { out, separators: ("{", "") }, survey.parts());
+    doc.value("files", survey.total(|it| it.files.len() as u64))?;
+    doc.value("packets", survey.total(|it| it.packets))?;
+    doc.value("datagrams", survey.total(|it| it.traffic.total.datagrams))?;
+    doc.value("untracked_datagrams", survey.total(|it| it.untracked))?;
+    doc.value("start_ts", survey.span_ns().map(|(start, _)| start))?;
+    doc.value("end_ts", survey.span_ns().map(|(_, end)| end))?;
+    let instances = parts.clone().flat_map(|part| {
+        let present = part.reading.instances.iter().filter(|(_, it)| it.is_present());
+        present.map(move |(key, it)| survey.at((part.vantage, Some(&key.0)), Some(key.1), it))
+    });
+    doc.list("instances", instances)?;
+    doc.list_with("gaps", |doc| survey.each_gap(|gap| doc.item(survey.gap(&gap))))?;
+    let losses = parts.clone().flat_map(|part| {
+        part.reading.losses.iter().map(move |loss| survey.at(place(part), None, loss))
+    });
+    doc.list("losses", losses)?;
+    let blind = parts.clone().flat_map(|part| {
+        let span = |(from_ns, to_ns): &(u64, u64)| json!({ "from_ns": from_ns, "to_ns": to_ns });
+        part.reading.blind.iter().map(move |it| survey.at(place(part), None, span(it)))
+    });
+    doc.list("blind", blind)?;
+    let silences = survey.silences().into_iter().map(|it| {
+        let heard_at = it.heard_at.map(|it| survey.name(it));
+        let rest = json!({ "from_ns": it.span_ns.0, "to_ns": it.span_ns.1, "heard_at": heard_at });
+        survey.at(place(it.part), Some(it.stream), rest)
+    });
+    doc.list("silences", silences)?;
+    let eras = parts.clone().flat_map(|part| {
+        part.reading.restarts.iter().map(move |era| {
+            let rest = json!({
+                "anchor_ts": era.anchor_ts,
+                "anchor_seq": era.anchor_seq,
+                "reset_count": era.reset_count,
+            });
+            survey.at((part.vantage, Some(&era.feed)), Some((era.instance(), era.group_addr)), rest)
+        })
+    });
+    doc.list("new_eras", eras)?;
+    let rates = parts.clone().map(|part| {
+        let traffic = &part.reading.traffic;
+        let rest = json!({
+            "datagrams": traffic.total.datagrams,
+            "payload_bytes": traffic.total.bytes,
+            "peak_millisecond": traffic.peak_millisecond,
+            "peak_second": traffic.peak_second,
+        });
+        survey.at(place(part), None, rest)
+    });
+    doc.list("rates", rates)?;
+    let latency = parts.flat_map(|part| {
+        part.reading.traffic.latency.iter().map(move |(source, it)| {
+            let rest =
+                json!({ "source_addr": source, "datagrams": it.count(), "ns": percentiles(it) });
+            survey.at(place(part), None, rest)
+        })
+    });
+    doc.list("latency", latency)?;
+    let standings = survey.race.standings.iter().enumerate().filter(|_| survey.race.compared > 0);
+    let standings = standings.map(|(vantage, Standing { lead, ties })| {
+        let rest = json!({ "first": lead.count(), "tied": ties, "lead_ns": percentiles(lead) });
+        survey.at((vantage, None), None, rest)
+    });
+    doc.list("first_arrivals", standings)?;
+    doc.list("warnings", survey.warnings(errors.len()))?;
+    doc.list("errors", errors)?;
+    Ok(writeln!(doc.out, "\n}}")?)
 }

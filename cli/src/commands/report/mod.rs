@@ -1,14 +1,24 @@
 //! `dz-recorder report`.
 
+mod account;
+mod html;
 mod json;
+mod plan;
 mod prose;
+mod reading;
+mod rulings;
+mod spill;
 mod survey;
+mod tables;
+mod warnings;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::inputs::{Inputs, Problems};
-pub use survey::{Report, Survey};
+use super::inputs::{Inputs, Narrowing, Problems};
+pub use account::Report;
+pub use survey::Survey;
 
 /// Say what arrived, what did not, and whose fault it was
 #[derive(clap::Args)]
@@ -16,28 +26,44 @@ pub use survey::{Report, Survey};
 
 Examples:
   dz-recorder report /srv/completed
-  dz-recorder report ams/ fra/ nyc/ --json
-  dz-recorder report capture.pcap")]
+  dz-recorder report ams/ fra/ --from 2027-01-15T14:01:00Z --to 2027-01-15T14:03:00Z --html incident.html
+  dz-recorder report capture.pcap --json")]
 pub struct Args {
     #[command(flatten)]
     inputs: Inputs,
+    #[command(flatten)]
+    narrowing: Narrowing,
     /// Print everything, as JSON
     #[arg(long)]
     json: bool,
+    /// Also write one self-contained page, with plots, conformance and digests
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let problems = Problems::default();
-        let survey = Survey::of(&self.inputs, &problems)?;
-        if survey.files > 0 {
-            let (report, mut out) = (survey.report(), super::stdout());
-            match self.json {
-                true => json::write(&mut out, &report, &problems.list())?,
-                false => report.write(&mut out)?,
-            }
-            out.flush()?;
+        self.html.as_deref().map_or(Ok(()), html::check_path)?;
+        let survey = Survey::of(&self.inputs, &self.narrowing, &problems)?;
+        if survey.recordings.is_empty() && !problems.list().is_empty() {
+            return Ok(problems.exit_code());
         }
+        let mut out = super::stdout();
+        if self.html.is_some() || !self.json {
+            let report = Report::of(&survey, &problems)?;
+            // The page comes first, so that a closed pipe does not cost it.
+            if let Some(path) = &self.html {
+                report.write_page(path, &self.inputs)?;
+            }
+            if !self.json {
+                report.write(&mut out)?;
+            }
+        }
+        if self.json {
+            json::write(&mut out, &survey, &problems.list())?;
+        }
+        out.flush()?;
         Ok(problems.exit_code())
     }
 }

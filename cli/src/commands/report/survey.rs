@@ -1,170 +1,148 @@
-//! Reads the inputs, and works out everything that a report states.
+//! Reads every recording, and races the vantages against each other.
 
-use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
 
-use dz_analysis::cross_site::{Piece, Vantage, compare};
-use dz_analysis::loss::{Findings, LossFold};
-use dz_storage::Recording;
-use dz_wire::{ChannelInstance, Datagram, Ending, Loss, Note, Observer, Source};
+use dz_analysis::cross_site::Sites;
+use dz_analysis::incident::{Arrival, Race};
+use dz_storage::{Context, Recording, Window};
 use rayon::prelude::*;
-use serde::Serialize;
 
-use crate::commands::inputs::{Inputs, Problems};
+use super::plan::{Sought, first_files};
+use super::reading::{Reading, Span, Task, hull};
+use crate::commands::inputs::weave::{Batch, Loom, Outlet, weave};
+use crate::commands::inputs::{Inputs, Narrowing, Problems, expect_files};
 
-/// Declared losses that are listed for each recording. Beyond this, the last of a cause widens.
-const LOSSES_MAX: usize = 10_000;
+/// One recorder at one site, or one foreign file.
+pub struct Vantage {
+    pub site: Arc<str>,
+    pub recorder: Arc<str>,
+    /// As people call it: by its site, unless that has several.
+    pub name: String,
+}
 
-/// What was read.
-#[derive(Default)]
+/// A recording, and what was found in it.
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    pub vantage: usize,
+    pub recording: &'a Recording,
+    pub reading: &'a Reading,
+}
+
 pub struct Survey {
-    pub files: u64,
-    pub packets: u64,
-    pub datagrams: u64,
+    pub window: Window,
     pub vantages: Vec<Vantage>,
-    /// Each with its vantage's index and its feed.
-    pub losses: Vec<(usize, Option<String>, Loss)>,
+    pub recordings: Vec<Recording>,
+    /// For each recording, its vantage and what it holds.
+    pub(super) owners: Vec<usize>,
+    pub(super) readings: Vec<Reading>,
+    pub sites: Sites,
+    pub race: Race,
 }
 
-/// One channel instance at one vantage.
-#[derive(Default, Serialize)]
-pub struct Instance {
-    pub datagrams: u64,
-    pub missing: u64,
-    pub gaps: u64,
-    pub duplicates: u64,
-    pub reordered: u64,
-    pub late: u64,
-    pub eras: u64,
-    pub shared_counter: bool,
-}
+struct Racing<'a>(&'a mut Race, &'a [usize]);
 
-pub type InstanceKey<'a> = (usize, &'a str, ChannelInstance, Ipv4Addr);
-
-pub struct Report<'a> {
-    pub survey: &'a Survey,
-    pub instances: BTreeMap<InstanceKey<'a>, Instance>,
-    /// In order of time.
-    pub gaps: Vec<Piece<'a>>,
-    /// The least and greatest receive time.
-    pub span_ns: Option<(u64, u64)>,
-    /// Datagrams of instances beyond the cap.
-    pub untracked: u64,
-}
-
-#[derive(Default)]
-struct Reader {
-    fold: LossFold,
-    datagrams: u64,
-    losses: Vec<Loss>,
-}
-
-impl Observer for Reader {
-    #[inline(always)]
-    fn datagram(&mut self, datagram: &Datagram<'_>) {
-        self.datagrams += 1;
-        self.fold.datagram(datagram);
+impl Loom<Arrival> for Racing<'_> {
+    #[inline]
+    fn take(
+        &mut self,
+        lane: usize,
+        _: u64,
+        batch: &Rc<Batch<Arrival>>,
+        at: usize,
+    ) -> anyhow::Result<()> {
+        self.0.take(self.1[lane], &batch.items[at].1);
+        Ok(())
     }
+}
 
-    fn note(&mut self, note: &Note) {
-        self.fold.note(note);
-        let Note::Loss { loss, .. } = note else { return };
-        let full = self.losses.len() >= LOSSES_MAX;
-        match self.losses.iter_mut().rev().take_while(|_| full).find(|it| it.cause == loss.cause) {
-            Some(latest) => latest.absorb(loss),
-            None => self.losses.push(*loss),
+/// The vantages, and each recording's. One vantage's recordings are found next to each other.
+fn vantages(recordings: &[Recording]) -> (Vec<Vantage>, Vec<usize>) {
+    let (mut vantages, mut owners) = (Vec::new(), Vec::new());
+    for at_site in recordings.chunk_by(|a, b| a.identity.site == b.identity.site) {
+        for own in at_site.chunk_by(|a, b| a.identity.recorder == b.identity.recorder) {
+            let (site, recorder) = (&*own[0].identity.site, &*own[0].identity.recorder);
+            let is_alone = own.len() == at_site.len();
+            let name = if is_alone { site.into() } else { format!("{site}/{recorder}") };
+            owners.extend(own.iter().map(|_| vantages.len()));
+            vantages.push(Vantage { site: site.into(), recorder: recorder.into(), name });
         }
     }
-
-    fn end(&mut self, ending: Ending) {
-        self.fold.end(ending);
-    }
+    (vantages, owners)
 }
 
 impl Survey {
-    pub fn of(inputs: &Inputs, problems: &Problems) -> anyhow::Result<Self> {
-        let recordings = inputs.find(problems);
-        let read = |recording: &Recording| {
-            let mut reader = Reader::default();
-            let packets = inputs.read(recording, problems, |_, opened| {
-                reader.fold.open(&opened.opening);
-                let outcome = opened.file.drain(&mut reader);
-                reader.fold.close();
-                Ok(outcome?)
-            })?;
-            reader.fold.finish();
-            Ok((packets, reader))
+    pub fn of(inputs: &Inputs, narrowing: &Narrowing, problems: &Problems) -> anyhow::Result<Self> {
+        let (window, recordings) =
+            (narrowing.window(), narrowing.find(inputs, Context::Sequences, problems)?);
+        let (vantages, owners) = vantages(&recordings);
+        let mut sites = Sites::new(vantages.iter().map(|it| it.site.clone()).collect());
+        let task = |(at, files): &(usize, Range<usize>)| {
+            let (recording, vantage) = (&recordings[*at], owners[*at]);
+            Task { inputs, problems, window, recording, vantage, files: files.clone() }
         };
-        let readers: Vec<_> = recordings.par_iter().map(read).collect::<anyhow::Result<_>>()?;
-        let mut survey = Self::default();
-        for (recording, (packets, reader)) in recordings.iter().zip(readers) {
-            let (site, recorder) = (&*recording.identity.site, &*recording.identity.recorder);
-            // One vantage's recordings are found next to each other.
-            if survey
-                .vantages
-                .last()
-                .is_none_or(|it| (&*it.site, &*it.recorder) != (site, recorder))
-            {
-                let (site, recorder) = (site.into(), recorder.into());
-                survey.vantages.push(Vantage { site, recorder, findings: Findings::default() });
-            }
-            let index = survey.vantages.len() - 1;
-            survey.vantages[index].findings.append(reader.fold.findings);
-            survey
-                .losses
-                .extend(reader.losses.into_iter().map(|it| (index, recording.feed.clone(), it)));
-            survey.files += recording.inputs.len() as u64;
-            survey.packets += packets;
-            survey.datagrams += reader.datagrams;
-        }
-        Ok(survey)
-    }
+        let expect = |plan: &[(usize, Range<usize>)]| {
+            expect_files(plan.iter().flat_map(|(at, files)| &recordings[*at].inputs[files.clone()]))
+        };
+        let read = |plan: &[(usize, Range<usize>)]| -> anyhow::Result<Vec<_>> {
+            plan.par_iter().with_max_len(1).map(|it| Reading::of(&task(it), None)).collect()
+        };
 
-    pub fn report(&self) -> Report<'_> {
-        let mut gaps = compare(&self.vantages);
-        gaps.sort_by_key(|piece| (piece.gap.after_ts, piece.vantage));
-        let mut report =
-            Report { survey: self, instances: BTreeMap::new(), gaps, span_ns: None, untracked: 0 };
-        for (index, Vantage { findings, .. }) in self.vantages.iter().enumerate() {
-            for row in &findings.coverage {
-                let it = report
-                    .instances
-                    .entry((index, &row.feed, row.instance(), row.group_addr))
-                    .or_default();
-                it.datagrams += row.datagram_count;
-                it.duplicates += row.duplicate_count;
-                it.reordered += row.reordered_count;
-                it.late += row.late_count;
-                it.shared_counter |= row.shared_counter;
-                let (start, end) = report.span_ns.unwrap_or((u64::MAX, 0));
-                report.span_ns = Some((start.min(row.start_ts.0), end.max(row.end_ts.0)));
-            }
-            let objects =
-                findings.coverage.chunk_by(|a, b| (a.start_ts, a.end_ts) == (b.start_ts, b.end_ts));
-            report.untracked +=
-                objects.filter_map(|rows| rows.last()).map(|it| it.untracked_count).sum::<u64>();
-            for row in findings.eras.iter().filter(|row| !row.continuation) {
-                report
-                    .instances
-                    .entry((index, &row.feed, row.instance(), row.group_addr))
-                    .or_default()
-                    .eras += 1;
-            }
-            for row in &findings.gaps {
-                let it = report
-                    .instances
-                    .entry((index, &row.feed, row.instance(), row.group_addr))
-                    .or_default();
-                (it.missing, it.gaps) = (it.missing.saturating_add(row.missing_count), it.gaps + 1);
+        let first =
+            |at: usize| (at, first_files(&recordings[at], window, (&mut sites, owners[at])));
+        let mut plan: Vec<_> = (0..recordings.len()).map(first).collect();
+        let mut race = Race::new(vantages.len());
+        expect(&plan);
+        let mut readings = if vantages.len() > 1 {
+            let read =
+                |at: usize, outlet: &mut Outlet<'_, _>| Reading::of(&task(&plan[at]), Some(outlet));
+            weave(&recordings, read, &mut Racing(&mut race, &owners))?
+        } else {
+            read(&plan)?
+        };
+        // The gaps that were found say which other objects bear on them.
+        while !plan.is_empty() {
+            let mut sought = Sought::default();
+            readings.iter().for_each(|it| sought.absorb(&it.sought));
+            let wider = |at: usize| (at, sought.files(&recordings[at], &readings[at].files));
+            plan = (0..recordings.len()).map(wider).collect();
+            plan.retain(|(at, files)| *files != readings[*at].files);
+            expect(&plan);
+            for ((at, _), reading) in plan.iter().zip(read(&plan)?) {
+                readings[*at] = reading;
             }
         }
-        report
+        readings.iter_mut().for_each(|it| sites.absorb(std::mem::take(&mut it.sites)));
+        Ok(Self { window, vantages, recordings, owners, readings, sites, race })
     }
 
-    /// A vantage as people call it: by its site, unless that has several.
-    pub fn name(&self, vantage: usize) -> String {
-        let Vantage { site, recorder, .. } = &self.vantages[vantage];
-        let alone = self.vantages.iter().filter(|it| it.site == *site).count() == 1;
-        if alone { site.to_string() } else { format!("{site}/{recorder}") }
+    pub fn parts(&self) -> impl Iterator<Item = Part<'_>> + Clone {
+        let all = self.owners.iter().zip(&self.recordings).zip(&self.readings);
+        all.map(|((vantage, recording), reading)| Part { vantage: *vantage, recording, reading })
+    }
+
+    pub fn total(&self, count: impl Fn(&Reading) -> u64) -> u64 {
+        self.readings.iter().map(count).fold(0, u64::saturating_add)
+    }
+
+    /// The least and greatest receive time in the window.
+    pub fn span_ns(&self) -> Option<Span> {
+        hull(self.readings.iter().filter_map(|it| it.span_ns))
+    }
+
+    pub fn name(&self, vantage: usize) -> &str {
+        &self.vantages[vantage].name
+    }
+}
+
+impl Part<'_> {
+    /// The feeds that it holds in the window, or else the one that it is named for.
+    pub fn feeds(&self) -> Vec<&str> {
+        let present = self.reading.instances.iter().filter(|(_, it)| it.is_present());
+        let mut feeds: Vec<_> = present.map(|((feed, _), _)| &**feed).collect();
+        feeds.extend(self.recording.feed.as_deref());
+        feeds.dedup();
+        feeds
     }
 }

@@ -1,0 +1,181 @@
+//! The answer in plain words, for the terminal and the page alike.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use dz_schemas::{Reason, Verdict};
+use dz_storage::{Window, format_micros};
+use dz_wire::Loss;
+
+use super::reading::{Span, hull};
+use super::rulings::{Count, Ruled, Tally};
+use super::survey::Survey;
+use super::warnings::Silence;
+use crate::commands::inputs::Problems;
+use crate::text::{counted, duration, number, series};
+
+/// Everything that a person is told.
+pub struct Report<'a> {
+    pub(super) survey: &'a Survey,
+    pub(super) problems: &'a Problems,
+    /// The time that timelines show.
+    pub(super) span_ns: Span,
+    pub(super) tally: Tally,
+    pub(super) silences: Vec<Silence<'a>>,
+}
+
+/// What went missing for one reason.
+pub struct Finding {
+    pub reason: Reason,
+    pub count: Count,
+    /// As in "7 at ams and 7 at fra".
+    pub places: String,
+}
+
+/// Who a verdict blames, to follow "lost".
+pub fn culprit(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Recorder => "by the recorder",
+        Verdict::Upstream => "by the network device",
+        Verdict::Path => "on the path",
+        Verdict::Publisher => "by the publisher",
+        Verdict::Unverifiable => "for a cause that cannot be proved",
+    }
+}
+
+impl<'a> Report<'a> {
+    pub fn of(survey: &'a Survey, problems: &'a Problems) -> anyhow::Result<Self> {
+        let Window { from_ns, to_ns } = survey.window;
+        // A window that lies within a gap or an outage has no arrivals to bound it.
+        let is_cut = |(first, last): Span| (first.max(from_ns), last.min(to_ns));
+        let read = hull(survey.parts().filter_map(|it| it.reading.whole_span_ns)).map(is_cut);
+        let span_ns = read.filter(|(first, last)| first <= last).unwrap_or((from_ns, to_ns));
+        let (tally, silences) = (survey.tally(span_ns)?, survey.silences());
+        Ok(Self { survey, problems, span_ns, tally, silences })
+    }
+
+    /// The longest gaps, longest first.
+    pub fn worst(&self) -> &[Ruled] {
+        &self.tally.worst
+    }
+
+    pub(super) fn totals<K: Ord>(&self, key: impl Fn(Reason, usize) -> K) -> BTreeMap<K, Count> {
+        let mut totals = BTreeMap::<K, Count>::new();
+        for (&(reason, vantage), count) in &self.tally.counts {
+            totals.entry(key(reason, vantage)).or_default().add(*count);
+        }
+        totals
+    }
+
+    pub(super) fn missing(&self) -> Count {
+        self.totals(|_, _| ()).into_values().next().unwrap_or_default()
+    }
+
+    pub(super) fn headline(&self) -> String {
+        let (survey, Count { missing, gaps }) = (self.survey, self.missing());
+        if gaps == 0 {
+            return match survey.span_ns() {
+                Some(_) => "No sequence number is missing.".into(),
+                None if survey.window == Window::ALL => "No feed datagrams.".into(),
+                None => "No feed datagrams in that window.".into(),
+            };
+        }
+        let (missing, gaps) = (counted(missing, "datagram"), counted(gaps, "gap"));
+        match self.totals(|_, vantage| vantage).len() {
+            1 => format!("{missing} missing in {gaps}."),
+            count => format!("{missing} missing in {gaps}, summed over {count} recorders."),
+        }
+    }
+
+    /// Whose fault it was, in one sentence.
+    pub(super) fn blame(&self) -> Option<String> {
+        let mut totals = Vec::from_iter(self.totals(|reason, _| reason.verdict()));
+        totals.sort_by_key(|(_, count)| std::cmp::Reverse(count.missing));
+        let share = |(verdict, count): &(_, Count)| {
+            format!("{} {}", number(count.missing), culprit(*verdict))
+        };
+        match totals[..] {
+            [] => None,
+            [(Verdict::Unverifiable, _)] => {
+                Some("These inputs cannot prove whose fault it was.".into())
+            }
+            [(verdict, _)] => Some(format!("All of it was lost {}.", culprit(verdict))),
+            _ => Some(format!("Lost: {}.", series(totals.iter().map(share)))),
+        }
+    }
+
+    /// Most missing first.
+    pub(super) fn findings(&self) -> Vec<Finding> {
+        let finding = |(reason, count): (Reason, Count)| {
+            let own = self.tally.counts.range((reason, 0)..=(reason, usize::MAX));
+            let place = |((_, vantage), count): (&(_, usize), &Count)| {
+                format!("{} at {}", number(count.missing), self.survey.name(*vantage))
+            };
+            Finding { reason, count, places: series(own.map(place)) }
+        };
+        let mut findings: Vec<_> =
+            self.totals(|reason, _| reason).into_iter().map(finding).collect();
+        findings.sort_by_key(|it| std::cmp::Reverse(it.count.missing));
+        findings
+    }
+
+    /// What was read, and then when it was received.
+    pub(super) fn covered(&self) -> [String; 2] {
+        let survey = self.survey;
+        let files = counted(survey.total(|it| it.files.len() as u64), "file");
+        let Some((first_ns, last_ns)) = survey.span_ns() else {
+            let packets = counted(survey.total(|it| it.packets), "packet");
+            let held = survey.parts().flat_map(|it| {
+                let objects = it.recording.inputs.iter().filter(|it| it.stem().is_some());
+                objects.map(|it| it.span_ns).chain(it.reading.whole_span_ns)
+            });
+            let nearest = hull(held).map(|(first, last)| [first, last].map(format_micros));
+            let nearest = nearest.map(|[from, to]| format!("the nearest run from {from} to {to}."));
+            let stop = if nearest.is_some() { ";" } else { "." };
+            return [format!("Read {packets} in {files}{stop}"), nearest.unwrap_or_default()];
+        };
+        let parts: Vec<_> = survey.parts().collect();
+        let feeds: BTreeSet<_> = parts.iter().flat_map(|it| it.feeds()).collect();
+        let of = if feeds.is_empty() { String::new() } else { format!(" of {}", series(feeds)) };
+        let datagrams = counted(survey.total(|it| it.traffic.total.datagrams), "datagram");
+        let names = series(survey.vantages.iter().map(|it| &it.name));
+        let ([from, to], length) =
+            ([first_ns, last_ns].map(format_micros), duration(last_ns - first_ns));
+        [
+            format!("Covered: {datagrams}{of} at {names}, in {files},"),
+            format!("for {length} from {from} to {to}."),
+        ]
+    }
+
+    /// The recorders' own counted drops, if there are any.
+    pub(super) fn declared(&self) -> Option<String> {
+        let total = |count: fn(&Loss) -> u64| {
+            self.survey.total(|it| it.losses.iter().map(count).fold(0, u64::saturating_add))
+        };
+        let own = (total(Loss::capture_drops), "drop", "of their own");
+        let device = (total(|it| it.overruns.unwrap_or(0)), "overrun", "of their devices");
+        let some = [own, device].into_iter().filter(|(count, ..)| *count > 0);
+        let said = series(some.map(|(count, noun, of)| format!("{} {of}", counted(count, noun))));
+        (!said.is_empty()).then(|| format!("The recorders declare {said}."))
+    }
+
+    pub(super) fn warnings(&self) -> Vec<String> {
+        self.survey.warnings(self.problems.list().len())
+    }
+
+    pub(super) fn evidence(&self, gap: &Ruled) -> String {
+        let Ruled { row, seen_at, absent, withholding, .. } = gap;
+        let overruns = row.interface_drops.unwrap_or(0);
+        let holders = series(seen_at.iter().map(|it| self.survey.name(*it)));
+        let facts = [
+            (row.reason == Reason::Blind).then(|| "blind".to_owned()),
+            (row.admitted_recorder > 0)
+                .then(|| format!("{} declared", counted(row.admitted_recorder, "drop"))),
+            (overruns > 0).then(|| counted(overruns, "interface drop")),
+            (!seen_at.is_empty()).then(|| format!("held by {holders}")),
+            (!absent.is_empty()).then(|| format!("also missed at {}", series(absent))),
+            (!withholding.is_empty()).then(|| format!("{} cannot say", series(withholding))),
+        ];
+        let facts = facts.into_iter().flatten().reduce(|all, fact| format!("{all}; {fact}"));
+        facts.unwrap_or_else(|| <&str>::from(row.reason).replace('_', " "))
+    }
+}

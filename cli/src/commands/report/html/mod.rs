@@ -1,0 +1,187 @@
+//! The report as one page, with no script and nothing fetched.
+//!
+//! All text goes through `maud`, which escapes it. Only the style sheet does not.
+
+mod axis;
+mod plot;
+mod timeline;
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::ensure;
+use dz_storage::{Listed, durable, format_micros};
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use rayon::prelude::*;
+
+use super::account::{Finding, Report};
+use super::tables::Table;
+use crate::commands::inputs::{Inputs, replace_file};
+use crate::text::{counted, number, plain};
+
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
+/// A longer table starts folded.
+const UNFOLDED_MAX: usize = 16;
+
+/// An earlier page may be replaced. Anything else is most likely an input, given by mistake.
+pub fn check_path(path: &Path) -> anyhow::Result<()> {
+    let mut start = Vec::new();
+    if path.is_file() {
+        fs_err::File::open(path)?.take(DOCTYPE.0.len() as u64).read_to_end(&mut start)?;
+    }
+    let is_named_a_page = path.extension().is_some_and(|it| it == "html" || it == "htm");
+    ensure!(
+        start.is_empty() || is_named_a_page || start == DOCTYPE.0.as_bytes(),
+        "{} exists and is not a page; --html takes the file to write",
+        path.display()
+    );
+    Ok(())
+}
+
+impl Report<'_> {
+    pub fn write_page(&self, path: &Path, inputs: &Inputs) -> anyhow::Result<()> {
+        let _ = inputs;
+        let page = self.page(html! {});
+        replace_file(path, |out| Ok(out.write_all(page.0.as_bytes())?))
+    }
+
+    fn page(&self, conformance: Markup) -> Markup {
+        let (objects, [covered, when]) = (self.objects(), self.covered());
+        html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    meta http-equiv="Content-Security-Policy" content=(POLICY);
+                    title { "Feed report: " (self.headline()) }
+                    style { (PreEscaped(include_str!("style.css"))) }
+                }
+                body {
+                    header {
+                        p.kicker { "Feed report" }
+                        h1 { (self.headline()) }
+                        @if let Some(blame) = self.blame() { p.blame { (blame) } }
+                        p.note { (plain(&covered)) " " (when) " " (self.declared().unwrap_or_default()) }
+                    }
+                    div.findings {
+                        @for Finding { reason, count, places } in self.findings() {
+                            div class={ "finding " (reason.verdict()) } {
+                                p { b { (number(count.missing)) } (chip(reason.verdict().into())) }
+                                p { (sentence(reason.meaning())) }
+                                p.note { (plain(&places)) ", in " (counted(count.gaps, "gap")) }
+                            }
+                        }
+                    }
+                    @for warning in self.warnings() { p.warning { (plain(&warning)) } }
+                    @for problem in self.problems.list().iter().take(UNFOLDED_MAX) {
+                        p.warning { (plain(problem)) }
+                    }
+                    (self.timeline())
+                    (self.plots())
+                    (section(&self.gap_table()))
+                    (section(&self.blind_table()))
+                    (section(&self.silence_table()))
+                    (section(&self.instance_table()))
+                    (section(&self.era_table()))
+                    (section(&self.race_table()))
+                    (section(&self.latency_table()))
+                    (section(&self.rate_table()))
+                    (conformance)
+                    (objects)
+                    footer.note {
+                        "Times are UTC, on each recorder's clock. A gap shows only between two arrivals. "
+                        "Made by dz-recorder " (crate::VERSION) "."
+                    }
+                }
+            }
+        }
+    }
+
+    /// Every file that was opened. A digest is its manifest's, which reading checked, or else its own.
+    fn objects(&self) -> Markup {
+        let files: Vec<_> = (self.survey.parts())
+            .flat_map(|part| {
+                part.recording.inputs[part.reading.files.clone()].iter().map(move |it| (part, it))
+            })
+            .collect();
+        let problems = self.problems.list();
+        let row = |(part, listed): &(super::survey::Part<'_>, &Listed)| {
+            let path = listed.path.to_string_lossy();
+            let is_damaged = problems.iter().any(|it| it.contains(&*path));
+            let stated = listed.input().ok().and_then(|it| it.manifest).filter(|_| !is_damaged);
+            let own = || Some(durable::digest(&listed.path).ok()?.1);
+            let digest = stated.map(|it| it.sha256).or_else(own).unwrap_or_default();
+            let name = listed.path.file_name().unwrap_or_default().to_string_lossy();
+            let start = listed.stem().map(|it| format_micros(it.start_ns)).unwrap_or_default();
+            html! {
+                tr {
+                    td { (plain(self.survey.name(part.vantage))) }
+                    td { (start) }
+                    td.number { (number(listed.bytes)) }
+                    td.digest {
+                        (plain(&name)) @if is_damaged { " " b { "damaged" } }
+                        br; span.note { (plain(&digest)) }
+                    }
+                }
+            }
+        };
+        let rows: Vec<_> = files.par_iter().map(row).collect();
+        let body = html! { @for row in &rows { (row) } };
+        let headings = ["site", "from", ">bytes", "file, and its SHA-256"];
+        html! { section { h2 { "Evidence" } (folded(rows.len(), grid(&headings, body))) } }
+    }
+}
+
+fn sentence(clause: &str) -> String {
+    let mut letters = clause.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']).collect()
+}
+
+fn chip(verdict: &str) -> Markup {
+    html! { span class={ "chip " (verdict) } { (verdict) } }
+}
+
+fn grid(headings: &[&str], body: Markup) -> Markup {
+    html! {
+        div.scroll { table {
+            thead { tr { @for it in headings {
+                th.number[it.starts_with('>')] { (it.trim_start_matches('>')) }
+            } } }
+            tbody { (body) }
+        } }
+    }
+}
+
+fn folded(rows: usize, table: Markup) -> Markup {
+    match rows {
+        ..=UNFOLDED_MAX => table,
+        _ => html! { details { summary { "Show " (counted(rows as u64, "row")) } (table) } },
+    }
+}
+
+fn rows(table: &Table, rows: &[Vec<String>]) -> Markup {
+    let body = html! {
+        @for row in rows { tr { @for (cell, heading) in row.iter().zip(&table.headings) {
+            @if *heading == "verdict" {
+                td { (chip(cell)) }
+            } @else {
+                td.number[heading.starts_with('>')].words[cell.len() > 40] { (plain(cell)) }
+            }
+        } } }
+    };
+    grid(&table.headings, body)
+}
+
+fn section(table: &Table) -> Markup {
+    let (first, rest) = table.rows.split_at(table.rows.len().min(UNFOLDED_MAX));
+    html! {
+        @if !first.is_empty() { section {
+            h2 { (table.caption(table.rows.len())) }
+            (rows(table, first))
+            @if !rest.is_empty() {
+                details { summary { "Show " (rest.len()) " more" } (rows(table, rest)) }
+            }
+        } }
+    }
+}

@@ -1,0 +1,257 @@
+//! Reads one recording, and keeps what a report needs of it.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use dz_analysis::cross_site::{Numbered, Sites};
+use dz_analysis::incident::{Arrival, Stream, Traffic};
+use dz_analysis::loss::{LossFold, retract};
+use dz_schemas::{EraRow, GapRow, RunRow};
+use dz_storage::{Recording, Window};
+use dz_wire::{Cause, Datagram, Ending, Flow, Loss, Note, Observer, Source};
+use serde::Serialize;
+
+use super::plan::Sought;
+use super::spill::Spill;
+use crate::commands::inputs::weave::Outlet;
+use crate::commands::inputs::{Inputs, Problems, declared_around};
+
+/// Declared losses that are listed. Beyond this, the last of a cause widens.
+const LOSSES_MAX: usize = 10_000;
+const RESTARTS_MAX: usize = 1000;
+
+/// The least and greatest of some times.
+pub type Span = (u64, u64);
+
+/// One channel instance at one vantage, within the window.
+#[derive(Default, Serialize)]
+pub struct Instance {
+    pub datagrams: u64,
+    pub missing: u64,
+    pub gaps: u64,
+    pub duplicates: u64,
+    pub reordered: u64,
+    pub late: u64,
+    pub eras: u64,
+    pub shared_counter: bool,
+}
+
+impl Instance {
+    /// It may have been heard only outside the window.
+    pub fn is_present(&self) -> bool {
+        self.datagrams > 0 || self.gaps > 0
+    }
+}
+
+/// What one recording holds. All but the rows and the packets is of the window alone.
+#[derive(Default)]
+pub struct Reading {
+    /// Which of the recording's files were opened.
+    pub files: Range<usize>,
+    pub packets: u64,
+    pub span_ns: Option<Span>,
+    /// Of all that was read.
+    pub whole_span_ns: Option<Span>,
+    pub traffic: Traffic,
+    /// By feed and stream.
+    pub instances: BTreeMap<(Arc<str>, Stream), Instance>,
+    /// Datagrams of instances beyond the cap.
+    pub untracked: u64,
+    pub losses: Vec<Loss>,
+    /// Declared or not, in order, and none touching another.
+    pub blind: Vec<Span>,
+    /// The first eras that followed another.
+    pub restarts: Vec<EraRow>,
+    pub sites: Sites,
+    pub sought: Sought,
+    pub runs: Spill<RunRow>,
+    pub gaps: Spill<GapRow>,
+    /// For each object that turned out not to be whole, the chunks of gaps by then, and its start.
+    retractions: Vec<(usize, u64)>,
+}
+
+/// What to read.
+pub struct Task<'a> {
+    pub inputs: &'a Inputs,
+    pub problems: &'a Problems,
+    pub window: Window,
+    pub recording: &'a Recording,
+    pub vantage: usize,
+    pub files: Range<usize>,
+}
+
+struct Reader<'a, 'b> {
+    task: &'a Task<'a>,
+    fold: LossFold,
+    reading: Reading,
+    race: Option<&'a mut Outlet<'b, Arrival>>,
+    /// The latest datagram was in the window.
+    is_inside: bool,
+    /// The least and greatest receive time since that last changed.
+    stretch_ns: Span,
+    /// How many of the fold's untracked datagrams, and of its gaps, have been counted.
+    counted: (u64, usize),
+}
+
+pub fn hull(spans: impl IntoIterator<Item = Span>) -> Option<Span> {
+    spans.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+}
+
+impl Reading {
+    /// Each arrival in the window also goes to `race`.
+    pub fn of(task: &Task<'_>, race: Option<&mut Outlet<'_, Arrival>>) -> anyhow::Result<Self> {
+        let Task { inputs, problems, window, recording, ref files, .. } = *task;
+        let mut reader = Reader {
+            task,
+            fold: LossFold::default(),
+            reading: Self { files: files.clone(), ..Default::default() },
+            race,
+            is_inside: true,
+            stretch_ns: (u64::MAX, 0),
+            counted: (0, 0),
+        };
+        let mut unseen = declared_around(recording, window, |at| files.contains(&at));
+        let listed = &recording.inputs[files.clone()];
+        let packets = inputs.read_these(recording, listed, problems, |_, opened| {
+            unseen.extend(opened.unrecorded);
+            reader.fold.open(&opened.opening);
+            let mut drain = || {
+                while opened.file.poll(&mut reader)? == Flow::More {
+                    reader.collect(false)?;
+                    reader.race.as_deref_mut().map_or(Ok(()), Outlet::pass)?;
+                }
+                Ok(())
+            };
+            let outcome = drain();
+            reader.end_stretch();
+            reader.fold.close();
+            reader.counted.0 = 0;
+            outcome
+        })?;
+        reader.fold.finish();
+        reader.collect(true)?;
+
+        let mut reading = Self { packets, ..reader.reading };
+        reading.traffic.finish();
+        unseen.retain(|it| window.touches((it.from_ns, it.to_ns)));
+        reading.losses.extend(unseen.extract_if(.., |it| it.cause != Cause::Blind));
+        let blind = reading.losses.iter().chain(&unseen).filter(|it| it.cause == Cause::Blind);
+        reading.blind = blind.map(|it| (it.from_ns, it.to_ns)).collect();
+        reading.blind.sort_unstable();
+        reading.blind.dedup_by(|next, last| {
+            let touches = next.0 <= last.1;
+            last.1 = last.1.max(if touches { next.1 } else { 0 });
+            touches
+        });
+        Ok(reading)
+    }
+
+    pub fn load_gaps(&self, chunk: usize) -> anyhow::Result<Cow<'_, [GapRow]>> {
+        let mut gaps = self.gaps.load(chunk)?;
+        let later = self.retractions.iter().filter(|(chunks, _)| chunk < *chunks);
+        if let Some(start_ns) = later.map(|(_, start_ns)| *start_ns).min() {
+            gaps.to_mut().iter_mut().for_each(|gap| retract(gap, start_ns));
+        }
+        Ok(gaps)
+    }
+
+    fn instance(&mut self, feed: &Arc<str>, stream: Stream) -> &mut Instance {
+        self.instances.entry((feed.clone(), stream)).or_default()
+    }
+}
+
+impl Reader<'_, '_> {
+    /// Counts the arrivals since the window's edge was last crossed, or the object began.
+    #[cold]
+    fn end_stretch(&mut self) {
+        let Self { task, fold, reading, is_inside, .. } = self;
+        fold.take_coverage();
+        for row in fold.findings.coverage.drain(..) {
+            let stream = (row.instance(), row.group_addr);
+            reading.sites.record(task.vantage, stream, row.start_ts.0);
+            let it = reading.instance(&row.feed, stream);
+            it.shared_counter |= row.shared_counter;
+            if *is_inside {
+                it.datagrams += row.datagram_count;
+                it.duplicates += row.duplicate_count;
+                it.reordered += row.reordered_count;
+                it.late += row.late_count;
+            }
+        }
+        let untracked = fold.untracked() - std::mem::replace(&mut self.counted.0, fold.untracked());
+        let span = Some(std::mem::replace(&mut self.stretch_ns, (u64::MAX, 0)));
+        let span = span.filter(|(least, greatest)| least <= greatest);
+        reading.whole_span_ns = hull(reading.whole_span_ns.into_iter().chain(span));
+        if *is_inside {
+            reading.untracked += untracked;
+            reading.span_ns = hull(reading.span_ns.into_iter().chain(span));
+        }
+    }
+
+    /// Takes the fold's finished rows.
+    fn collect(&mut self, is_last: bool) -> anyhow::Result<()> {
+        let (window, reading, findings) =
+            (self.task.window, &mut self.reading, &mut self.fold.findings);
+        for era in findings.eras.drain(..).filter(|it| !it.continuation) {
+            let it = reading.instance(&era.feed, (era.instance(), era.group_addr));
+            if era.anchor_ts.0 < window.from_ns {
+                it.eras = it.eras.max(1);
+            } else if window.contains(era.anchor_ts.0) {
+                it.eras += 1;
+                if it.eras > 1 && reading.restarts.len() < RESTARTS_MAX {
+                    reading.restarts.push(era);
+                }
+            }
+        }
+        let new = findings.gaps[self.counted.1..].iter();
+        for gap in new.filter(|gap| window.touches(gap.times().received())) {
+            let it = reading.instance(&gap.feed, (gap.instance(), gap.group_addr));
+            (it.missing, it.gaps) = (it.missing.saturating_add(gap.missing_count), it.gaps + 1);
+            reading.sought.add(gap);
+        }
+        reading.runs.take(&mut findings.runs, is_last)?;
+        reading.gaps.take(&mut findings.gaps, is_last)?;
+        self.counted.1 = findings.gaps.len();
+        Ok(())
+    }
+}
+
+impl Observer for Reader<'_, '_> {
+    #[inline(always)]
+    fn datagram(&mut self, datagram: &Datagram<'_>) {
+        let recv_ns = datagram.recv_ns;
+        if self.task.window.contains(recv_ns) != self.is_inside {
+            self.end_stretch();
+            self.is_inside = !self.is_inside;
+        }
+        self.stretch_ns = (self.stretch_ns.0.min(recv_ns), self.stretch_ns.1.max(recv_ns));
+        self.fold.datagram(datagram);
+        if self.is_inside {
+            self.reading.traffic.take(datagram);
+            if let Some(race) = &mut self.race {
+                race.batch.items.extend(Arrival::of(datagram).map(|it| (recv_ns, it)));
+            }
+        }
+    }
+
+    fn note(&mut self, note: &Note) {
+        self.fold.note(note);
+        let Note::Loss { loss, .. } = note else { return };
+        let losses = &mut self.reading.losses;
+        let full = losses.len() >= LOSSES_MAX;
+        match losses.iter_mut().rev().take_while(|_| full).find(|it| it.cause == loss.cause) {
+            _ if !self.task.window.touches((loss.from_ns, loss.to_ns)) => {}
+            Some(latest) => latest.absorb(loss),
+            None => losses.push(*loss),
+        }
+    }
+
+    fn end(&mut self, ending: Ending) {
+        if ending != Ending::Whole {
+            self.reading.retractions.push((self.reading.gaps.chunks.len(), self.fold.start_ns()));
+        }
+        self.fold.end(ending);
+    }
+}

@@ -1,0 +1,173 @@
+//! Holds the gaps against the other vantages, a chunk at a time.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use dz_analysis::cross_site::{Hearing, Numbered, Piece};
+use dz_analysis::incident::Stream;
+use dz_schemas::{GapRow, Reason};
+use foldhash::HashMap;
+use rayon::prelude::*;
+
+use super::reading::Span;
+use super::survey::Survey;
+
+/// The longest gaps that are kept for a person to read.
+const WORST_MAX: usize = 200;
+/// Columns of a timeline.
+pub const BINS: usize = 500;
+
+/// A gap, or a stretch of one, with its final verdict in its row.
+#[derive(Clone, Debug)]
+pub struct Ruled {
+    pub vantage: usize,
+    pub row: GapRow,
+    pub seen_at: Vec<usize>,
+    pub absent: Vec<Arc<str>>,
+    pub withholding: Vec<Arc<str>>,
+}
+
+impl From<Piece<'_>> for Ruled {
+    fn from(piece: Piece<'_>) -> Self {
+        let (missing_count, verdict) = (piece.count(), piece.reason.verdict());
+        let Piece { vantage, gap, missing_from, missing_to, reason, seen_at, absent, withholding } =
+            piece;
+        let row =
+            GapRow { missing_from, missing_to, missing_count, verdict, reason, ..gap.clone() };
+        Self { vantage, row, seen_at, absent, withholding }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Count {
+    pub missing: u64,
+    pub gaps: u64,
+}
+
+impl Count {
+    pub fn add(&mut self, other: Self) {
+        (self.missing, self.gaps) =
+            (self.missing.saturating_add(other.missing), self.gaps + other.gaps);
+    }
+}
+
+/// All the gaps in the window, in little room.
+#[derive(Default)]
+pub struct Tally {
+    /// By reason and vantage.
+    pub counts: BTreeMap<(Reason, usize), Count>,
+    /// Longest first.
+    pub worst: Vec<Ruled>,
+    /// For each vantage's instances, a bit for each verdict that falls in each column.
+    pub marks: HashMap<(usize, Stream), Box<[u8; BINS]>>,
+}
+
+/// Where `ns` falls in `span`, from 0 to 1.
+pub fn share(ns: u64, (from_ns, to_ns): Span) -> f64 {
+    (ns.saturating_sub(from_ns) as f64 / (to_ns - from_ns).max(1) as f64).min(1.0)
+}
+
+impl Tally {
+    fn add(&mut self, piece: Piece<'_>, span: Span) {
+        let (gap, count) = (piece.gap, Count { missing: piece.count(), gaps: 1 });
+        self.counts.entry((piece.reason, piece.vantage)).or_default().add(count);
+        let (from_ns, to_ns) = gap.times().received();
+        let [first, last] =
+            [from_ns, to_ns].map(|ns| (share(ns, span) * (BINS - 1) as f64).round());
+        let marks = self.marks_of((piece.vantage, (gap.instance(), gap.group_addr)));
+        let bit = 1 << piece.reason.verdict() as u8;
+        marks[first as usize..=last as usize].iter_mut().for_each(|it| *it |= bit);
+        let least = self.worst.get(WORST_MAX - 1).map_or(0, |it| it.row.missing_count);
+        if count.missing >= least {
+            self.worst.push(piece.into());
+        }
+    }
+
+    fn marks_of(&mut self, key: (usize, Stream)) -> &mut [u8; BINS] {
+        self.marks.entry(key).or_insert_with(|| Box::new([0; BINS]))
+    }
+
+    fn with(mut self, other: Self) -> Self {
+        other.counts.into_iter().for_each(|(key, it)| self.counts.entry(key).or_default().add(it));
+        for (key, marks) in other.marks {
+            self.marks_of(key).iter_mut().zip(*marks).for_each(|(all, more)| *all |= more);
+        }
+        self.worst.extend(other.worst);
+        self.worst.sort_by_key(|it| (Reverse(it.row.missing_count), it.row.after_ts, it.vantage));
+        self.worst.truncate(WORST_MAX);
+        self
+    }
+}
+
+impl Survey {
+    /// Each is a recording's index, and the index of a chunk of its gaps.
+    fn chunks(&self) -> Vec<(usize, usize)> {
+        let counts = self.readings.iter().map(|it| it.gaps.chunks.len()).enumerate();
+        counts.flat_map(|(at, count)| (0..count).map(move |chunk| (at, chunk))).collect()
+    }
+
+    fn rule(&self, (at, chunk): (usize, usize), take: impl FnMut(Piece<'_>)) -> anyhow::Result<()> {
+        let (gaps, reach) =
+            (self.readings[at].load_gaps(chunk)?, &self.readings[at].gaps.chunks[chunk].reach);
+        let mut hearing = Hearing::new(&self.sites, self.owners[at], &gaps);
+        for (reading, &vantage) in self.readings.iter().zip(&self.owners) {
+            for chunk in reading.runs.meeting(reach) {
+                hearing.hear_runs(vantage, &reading.runs.load(chunk)?);
+            }
+            let is_wanted = hearing.wants_gaps_of(vantage);
+            for chunk in reading.gaps.meeting(reach).filter(|_| is_wanted) {
+                hearing.hear_gaps(vantage, &reading.load_gaps(chunk)?);
+            }
+        }
+        let mut pieces = Vec::new();
+        for (index, gap) in gaps.iter().enumerate() {
+            if self.window.touches(gap.times().received()) {
+                hearing.rule(index, gap, &mut pieces);
+            }
+        }
+        pieces.into_iter().for_each(take);
+        Ok(())
+    }
+
+    /// Its marks are placed within `span`.
+    pub fn tally(&self, span: Span) -> anyhow::Result<Tally> {
+        let add = |mut tally: Tally, chunk| {
+            self.rule(chunk, |piece| tally.add(piece, span))?;
+            Ok(tally.with(Tally::default()))
+        };
+        let tallies = self.chunks().into_par_iter().try_fold(Tally::default, add);
+        tallies.try_reduce(Tally::default, |a, b| Ok(a.with(b)))
+    }
+
+    /// Calls `take` with every gap in the window, in order of time.
+    pub fn each_gap(
+        &self,
+        mut take: impl FnMut(Ruled) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let start_ns =
+            |&(at, chunk): &(usize, usize)| self.readings[at].gaps.chunks[chunk].reach.earliest_ns;
+        let mut chunks = self.chunks();
+        chunks.sort_by_key(start_ns);
+        let (mut waiting, mut nth) = (BTreeMap::new(), 0_u64);
+        let mut groups = chunks.chunks(rayon::current_num_threads()).peekable();
+        while let Some(group) = groups.next() {
+            let rule = |chunk: &(usize, usize)| {
+                let mut ruled = Vec::<Ruled>::new();
+                self.rule(*chunk, |piece| ruled.push(piece.into())).map(|()| ruled)
+            };
+            let ruled: Vec<_> = group.par_iter().map(rule).collect::<anyhow::Result<_>>()?;
+            for gap in ruled.into_iter().flatten() {
+                nth += 1;
+                waiting.insert((gap.row.after_ts.0, gap.vantage, nth), Box::new(gap));
+            }
+            let next_ns = groups.peek().map(|group| start_ns(&group[0]));
+            while let Some(first) = waiting.first_entry()
+                && next_ns.is_none_or(|next_ns| first.key().0 < next_ns)
+            {
+                take(*first.remove())?;
+            }
+        }
+        Ok(())
+    }
+}

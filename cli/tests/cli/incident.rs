@@ -1,1 +1,0 @@
-//! `report`, `extract`, `replay` and `init`.
