@@ -3,13 +3,16 @@
 //! The original recorder's lines are read as they are. They have no receipt.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
 use crate::durable;
+
+/// Far above one of the original's lines, with every instance that it can list.
+const LINE_MAX: u64 = 16 << 20;
 
 /// An object's place among its feed's: see [`crate::Input::order`].
 pub type Order = (u64, u64);
@@ -97,13 +100,20 @@ impl Ledger {
     /// Creates it if need be. Refuses if another process has it open.
     pub fn open(path: &Path) -> io::Result<Self> {
         let handles = durable::if_room(Handles::open(path))?;
-        let bytes = durable::if_present(fs::read(path))?.unwrap_or_default();
-        let (entries, chains) = Default::default();
-        let torn = bytes.last().is_some_and(|last| *last != b'\n');
-        let mut ledger = Self { path: path.into(), handles, entries, chains, lines: 0, torn };
-        for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{FEFF}').lines() {
-            ledger.lines += 1;
-            serde_json::from_str(line).into_iter().for_each(|entry| ledger.insert(entry));
+        let (entries, chains, lines, torn) = Default::default();
+        let mut ledger = Self { path: path.into(), handles, entries, chains, lines, torn };
+        let Some(file) = durable::if_present(fs::File::open(path))? else { return Ok(ledger) };
+        let (mut file, mut line) = (io::BufReader::new(file), Vec::new());
+        while file.by_ref().take(LINE_MAX).read_until(b'\n', &mut line)? > 0 {
+            (ledger.lines, ledger.torn) = (ledger.lines + 1, !line.ends_with(b"\n"));
+            if line.len() as u64 == LINE_MAX {
+                let place = format!("{}:{}", path.display(), ledger.lines);
+                return Err(io::Error::other(format!("{place}: over 16 MiB; is it a ledger?")));
+            }
+            let text = String::from_utf8_lossy(&line);
+            let entry = serde_json::from_str(text.trim_start_matches('\u{FEFF}'));
+            entry.into_iter().for_each(|entry| ledger.insert(entry));
+            line.clear();
         }
         Ok(ledger)
     }
