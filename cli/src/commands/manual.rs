@@ -34,6 +34,9 @@ impl Args {
             ] {
                 let mut script = Vec::new();
                 shell.try_generate(&command, &mut script)?;
+                // For bash, clap_complete 4.6 spells a hyphen in the program's name in two ways, and
+                // then completes nothing after a subcommand.
+                let script = String::from_utf8(script)?.replace("dz__subcmd__", "dz__");
                 fs_err::write(dir(place)?.join(shell.file_name(name)), script)?;
             }
         }
