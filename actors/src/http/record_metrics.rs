@@ -99,10 +99,10 @@ fn feed_archive(out: &mut Exposition, labels: &Labels, feed: &FeedArchive) {
     ] {
         out.count(family, labels, value);
     }
-    let retention_ns = report.oldest_ns.map_or(0, |oldest| dz_runtime::wall_ns().saturating_sub(oldest));
+    let retention_ns = report.oldest_unheld_ns.map_or(0, |oldest| dz_runtime::wall_ns().saturating_sub(oldest));
     for (family, value) in [
         (("archive_oldest_segment_timestamp_seconds", "Start of the oldest object on disk; 0 if there is none."), seconds(report.oldest_ns.unwrap_or(0)).floor()),
-        (("archive_retention_seconds", "Age of the oldest object on disk; 0 if there is none."), seconds(retention_ns)),
+        (("archive_retention_seconds", "Age of the oldest object that no hold keeps; 0 if there is none."), seconds(retention_ns)),
         (("archive_segments_retained", "Objects on disk."), report.retained as f64),
         (("archive_segments_unpublished", "Sealed segments that are not published yet."), report.unpublished as f64),
         (("archive_disk_bytes", "Bytes of the feed's objects and segments."), report.bytes as f64),

@@ -70,6 +70,7 @@ pub(crate) struct InlineFeed {
     pub outbox: Arc<Outbox>,
     /// Never held across a request.
     spool: Mutex<Spool>,
+    spool_budget: u64,
     /// Apart from the spool, so that a scrape does not wait for the disk.
     report: Mutex<Report>,
     /// Rises with each request to close the open window.
@@ -101,14 +102,15 @@ impl InlineFeed {
         sink: Arc<dyn RowSink>,
     ) -> anyhow::Result<(Arc<Self>, Option<Vec<u8>>)> {
         let ledger = Ledger::open(&settings.ledger_of(spec))?;
-        let (spool, state) =
-            Spool::open(&settings.spool_dir.join(spec), settings.spool_max / feeds as u64)?;
+        let spool_budget = settings.spool_max / feeds as u64;
+        let (spool, state) = Spool::open(&settings.spool_dir.join(spec), spool_budget)?;
         let (report, rotations, unwritable) = Default::default();
         let outbox = Outbox::new(sink, Some(ledger), Some(RETRY_AFTER));
         let feed = Self {
             spec: spec.into(),
             outbox,
             spool: Mutex::new(spool),
+            spool_budget,
             report,
             rotations,
             unwritable,
