@@ -14,11 +14,12 @@ fn main() -> anyhow::Result<()> {
     let paths: Vec<PathBuf> = std::env::args_os().skip(1).map(Into::into).collect();
     let mut found = Found::at(&paths);
     found.errors.pop().map_or(Ok(()), Err)?;
-    for Recording { identity, feed, inputs } in &found.recordings {
+    for Recording { identity, feed, inputs, .. } in &found.recordings {
         // Both outlive an object, so that where the traffic was cut changes nothing.
         let (mut fold, mut decoder) = (LossFold::default(), Decoder::default());
-        for input in inputs {
-            let mut opened = dz_actors::derive::open(input, identity, feed.as_deref(), false)?;
+        for listed in inputs {
+            let input = listed.input()?;
+            let mut opened = dz_actors::derive::open(&input, identity, feed.as_deref(), false)?;
             opened.file.decoder = decoder;
             fold.open(&opened.opening);
             opened.file.drain(&mut fold)?;
