@@ -210,6 +210,6 @@ fn relay(mut client: TcpStream, upstream: &str, script: &Mutex<Script>) -> Optio
         )
         .ok()?;
     server.read_to_end(&mut answer).ok()?;
-    answer[7] = b'0';
+    *answer.get_mut(7)? = b'0';
     trouble.flatten().is_none().then(|| client.write_all(&answer).ok())?
 }
