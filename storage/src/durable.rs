@@ -89,6 +89,9 @@ pub fn can_write_in(dir: &Path) -> bool {
 
 /// What a packed file starts with. The last byte is the format's version.
 const PACKED_MAGIC: [u8; 4] = *b"DZP\x01";
+/// A longer one is decompressed twice rather than held, so that a bomb takes no memory.
+const UNPACKED_HELD: u64 = 32 << 20;
+const UNPACKED_MAX: u64 = 1 << 30;
 
 /// A compact, checksummed form that names its fields, so that later releases can add to them.
 pub fn pack(value: &impl Serialize) -> io::Result<Vec<u8>> {
@@ -103,7 +106,23 @@ pub fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
         .strip_prefix(&PACKED_MAGIC)
         .ok_or_else(|| invalid("not in a format that this release knows".into()))?;
     // All of it first, so that nothing is believed before the checksum has been.
-    let mut plain = Vec::new();
-    zstd::Decoder::with_buffer(packed)?.take(1 << 30).read_to_end(&mut plain)?;
-    rmp_serde::from_slice(&plain).map_err(|error| invalid(error.to_string()))
+    let (mut decoder, mut plain) = (zstd::Decoder::with_buffer(packed)?, Vec::new());
+    decoder.by_ref().take(UNPACKED_HELD).read_to_end(&mut plain)?;
+    let value = match io::copy(&mut decoder.take(UNPACKED_MAX), &mut io::sink())? {
+        0 => rmp_serde::from_slice(&plain),
+        UNPACKED_MAX => return Err(invalid("it unpacks to over 1 GiB".into())),
+        _ => rmp_serde::from_read(io::BufReader::new(zstd::Decoder::with_buffer(packed)?)),
+    };
+    value.map_err(|error| invalid(error.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_too_long_to_hold_is_still_unpacked_whole() {
+        let value = vec!["x".repeat(1 << 20); 1 + (UNPACKED_HELD >> 20) as usize];
+        assert!(unpack::<Vec<String>>(&pack(&value).unwrap()).unwrap() == value);
+    }
 }

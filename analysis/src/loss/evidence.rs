@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::cover::{Claim, Lookup, Supply, cover};
 
 const INTERFACE_KEPT_NS: u64 = 600 * SECOND;
+/// Far more than a recorder writes in that time.
+const INTERFACE_NOTES_MAX: usize = 65_536;
 /// A drop that no gap accounts for was of something. Within this many positions of a gap it may
 /// have been one of its numbers, even on a feed that has never been seen out of order.
 pub(super) const SURPLUS_REACH: u64 = 8;
@@ -62,7 +64,15 @@ pub(super) struct Evidence {
 
 impl Evidence {
     pub fn add(&mut self, kind: Kind, range: (u64, u64), count: u64, role: Option<PortRole>) {
-        self.spans.push(Supply { kind, range, count, left: count, role });
+        // Only an arrival brings on compaction, and notes can come without end between two.
+        let mut here = self.spans.iter_mut().rev().take_while(|it| it.range.1 == range.1);
+        match here.find(|it| (it.kind, it.range, it.role) == (kind, range, role)) {
+            Some(same) => {
+                same.count = same.count.saturating_add(count);
+                same.left = same.left.saturating_add(count);
+            }
+            None => self.spans.push(Supply { kind, range, count, left: count, role }),
+        }
     }
 
     pub fn note(&mut self, note: &Note, slot: u64) {
@@ -76,6 +86,7 @@ impl Evidence {
                 let (count, left) = (loss.count.unwrap_or(0), loss.overruns.unwrap_or(0));
                 let latest_ns = self.interface.back().map_or(0, |it| it.range.1);
                 let range = (loss.from_ns, loss.to_ns.max(latest_ns));
+                self.interface.drain(..self.interface.len().saturating_sub(INTERFACE_NOTES_MAX));
                 self.interface.push_back(Supply { kind: (), range, count, left, role: None });
                 while self
                     .interface
