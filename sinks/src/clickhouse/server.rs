@@ -1,11 +1,14 @@
 //! Requests to a ClickHouse server, each with a deadline. tokio goes no further than this.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use clickhouse::{Client, Compression};
 use dz_schemas::ddl::{RETRACTED, literal, quoted};
 use dz_schemas::plan::{Existing, ExistingColumn};
+use tokio::runtime::Runtime;
 
 use crate::Block;
 
@@ -25,7 +28,12 @@ pub struct Account {
 pub struct Server {
     account: Account,
     client: Client,
-    runtime: tokio::runtime::Runtime,
+    runtime: Mutex<Arc<Runtime>>,
+    timed_out: AtomicBool,
+}
+
+fn runtime() -> std::io::Result<Arc<Runtime>> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().map(Arc::new)
 }
 
 pub(super) struct Failure {
@@ -45,12 +53,22 @@ impl Server {
         if let Some(password) = &account.password {
             client = client.with_password(password);
         }
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(Self { account, client: client.with_compression(Compression::None), runtime })
+        let (runtime, timed_out) = (Mutex::new(runtime()?), AtomicBool::new(false));
+        Ok(Self { account, client: client.with_compression(Compression::None), runtime, timed_out })
     }
 
     pub(super) fn run<T>(&self, work: impl Future<Output = T>) -> T {
-        self.runtime.block_on(work)
+        let current = || self.runtime.lock().unwrap_or_else(PoisonError::into_inner);
+        let used = current().clone();
+        let outcome = used.block_on(work);
+        // An insert that is given up leaves a task behind, which holds its socket for as long as
+        // the server says nothing. Only the end of its runtime ends it.
+        if self.timed_out.swap(false, Relaxed)
+            && let Ok(fresh) = runtime()
+        {
+            *current() = fresh;
+        }
+        outcome
     }
 
     async fn in_time<T>(
@@ -64,7 +82,10 @@ impl Server {
                 (text.clone(), is_permanent(&text))
             }
             Ok(Err(error)) => (anyhow::Error::new(error).root_cause().to_string(), false),
-            Err(_) => (format!("no answer in {timeout:?}"), false),
+            Err(_) => {
+                self.timed_out.store(true, Relaxed);
+                (format!("no answer in {timeout:?}"), false)
+            }
         };
         // A proxy's error page may repeat the request's headers.
         let text =
