@@ -6,8 +6,10 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dz_actors::load::{LoadSettings, LoadSummary, Loader};
-use dz_sinks::DryRun;
+use dz_actors::load::{ConformanceSettings, LoadSettings, LoadSummary, Loader};
+use dz_analysis::conformance::RULE_SET_VERSION;
+use dz_schemas::CONFORMANCE_TABLES;
+use dz_sinks::{DryRun, RowSink};
 use dz_storage::staging::Hold;
 use dz_storage::{durable, parse_time};
 
@@ -60,20 +62,28 @@ impl Cli {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let (file, config) = LoaderConfig::read(&self.config)?;
         let (mut settings, destination) = (config.settings(&file)?, config.destination(&file)?);
-        let summary = summary(&settings, destination.summary());
-        let ledger_dir = settings
-            .ledger
-            .iter()
-            .filter_map(|it| std::path::absolute(it).ok()?.parent().map(PathBuf::from));
-        for dir in ledger_dir.filter(|_| self.dry_run.is_none()) {
-            file.require(
-                durable::can_write_in(&dir),
-                "loader.ledger",
-                format!("cannot be written in {}; let this user write there", dir.display()),
-            )?;
+        let mut summary = summary(&settings, destination.summary());
+        summary.extend(config.names_a_tool().then(|| {
+            format!("conformance: the built-in rules {RULE_SET_VERSION} run; tool, rule_set_version and conformance_scratch are not used")
+        }));
+        let judges = !settings.conformance.feeds.is_empty();
+        let ledgers = [
+            ("loader.ledger", settings.ledger.as_ref()),
+            ("loader.conformance_ledger", judges.then_some(&settings.conformance.ledger)),
+        ];
+        for (key, ledger) in ledgers.into_iter().filter(|_| self.dry_run.is_none()) {
+            let Some(dir) =
+                ledger.and_then(|it| std::path::absolute(it).ok()?.parent().map(PathBuf::from))
+            else {
+                continue;
+            };
+            let why = format!("cannot be written in {}; let this user write there", dir.display());
+            file.require(durable::can_write_in(&dir), key, why)?;
         }
         if self.check {
-            let (answer, mut out) = (destination.sink()?.check()?, crate::commands::stdout());
+            let sink = destination.sink()?;
+            let (answer, mut out) = (sink.check()?, crate::commands::stdout());
+            sink.check_tables(if judges { CONFORMANCE_TABLES } else { &[] })?;
             summary
                 .iter()
                 .chain([&answer])
@@ -90,9 +100,10 @@ impl Cli {
         settings.ledger = settings.ledger.filter(|_| self.dry_run.is_none());
         // The limit paces a backlog. A reload that it cut short would not be resumed.
         settings.max_objects_per_pass *= usize::from(self.watch || !self.reload);
-        let sink = match &self.dry_run {
-            Some(dir) => Arc::new(DryRun::new(dir)?),
-            None => destination.sink()?,
+        settings.conformance.max_objects_per_pass *= usize::from(self.watch || !self.reload);
+        let sink = || match &self.dry_run {
+            Some(dir) => Ok(Arc::new(DryRun::new(dir)?) as Arc<dyn RowSink>),
+            None => destination.sink(),
         };
         logging::start("dz-recorder-load", config.log)?;
         let (signals, loader) = (Signals::listen()?, Loader::start(&settings, sink)?);
@@ -100,12 +111,15 @@ impl Cli {
         tracing::info!(target: LIFECYCLE, "metrics on http://{}/metrics", loader.metrics_addr());
         let manager = Manager::ready();
         let tick = if self.watch { manager.period } else { Duration::from_millis(5) };
-        // `is_done` takes the locks that the actors share, so a deadlock there trips the watchdog.
-        while !loader.is_done() && !signals.stop_within(tick) {
+        // `poll_done` takes the locks that the actors share, so a deadlock there trips the watchdog.
+        while !loader.poll_done() && !signals.stop_within(tick) {
             manager.alive();
         }
         manager.stopping();
-        let LoadSummary { objects, rows, unloaded, damaged, failures } = loader.stop();
+        let LoadSummary { objects, judged, rows, unloaded, damaged, failures } = loader.stop();
+        if judges {
+            tracing::info!(target: LIFECYCLE, "{judged} objects judged");
+        }
         tracing::info!(target: LIFECYCLE, "{objects} objects loaded, {rows} rows, {unloaded} not loaded yet, {damaged} damaged, {failures} failures");
         Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
@@ -128,5 +142,11 @@ fn summary(settings: &LoadSettings, destination: String) -> Vec<String> {
             how.magic.unwrap_or(0)
         )
     });
-    lines.into_iter().flatten().chain(market_data).collect()
+    let ConformanceSettings { feeds, ledger, .. } = &settings.conformance;
+    let judged = feeds.iter().map(|(feed, how)| {
+        let verdicts = if how.all_verdicts { "all" } else { "violations" };
+        format!("conformance feed={feed} rule_set_version={RULE_SET_VERSION} verdicts={verdicts}")
+    });
+    let ledger = (!feeds.is_empty()).then(|| format!("conformance_ledger={}", ledger.display()));
+    lines.into_iter().flatten().chain(judged).chain(ledger).chain(market_data).collect()
 }

@@ -40,9 +40,15 @@ impl PortRole {
 
     /// The role on which the specs send this datagram's first message.
     pub fn implied_by(payload: &[u8]) -> Self {
-        match payload.get(HEADER_LEN) {
-            Some(0x02 | 0x07 | 0x09) => Self::Refdata,
-            Some(0x20..=0x22 | 0x42) => Self::Snapshot,
+        payload.get(HEADER_LEN).map_or(Self::Mktdata, |type_id| Self::of_type(*type_id))
+    }
+
+    /// The role on which the specs send a message type.
+    #[inline]
+    pub fn of_type(type_id: u8) -> Self {
+        match type_id {
+            0x02 | 0x07 | 0x09 => Self::Refdata,
+            0x20..=0x22 | 0x42 => Self::Snapshot,
             _ => Self::Mktdata,
         }
     }

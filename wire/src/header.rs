@@ -87,6 +87,22 @@ pub struct HeaderFields {
     pub declared_len: u16,
 }
 
+impl From<Header<'_>> for HeaderFields {
+    #[inline]
+    fn from(header: Header<'_>) -> Self {
+        Self {
+            magic: header.magic(),
+            schema_version: header.schema_version(),
+            channel_id: header.channel_id(),
+            sequence: header.sequence(),
+            send_ns: header.send_ns(),
+            message_count: header.message_count(),
+            reset_count: header.reset_count(),
+            declared_len: header.declared_len() as u16,
+        }
+    }
+}
+
 impl HeaderFields {
     pub fn encode(&self) -> [u8; HEADER_LEN] {
         let mut out = [0; HEADER_LEN];
@@ -113,16 +129,7 @@ mod tests {
     #[test]
     fn fields_sit_at_the_offsets_of_the_spec() {
         let header = Header::new(&BYTES).unwrap();
-        let fields = HeaderFields {
-            magic: header.magic(),
-            schema_version: header.schema_version(),
-            channel_id: header.channel_id(),
-            sequence: header.sequence(),
-            send_ns: header.send_ns(),
-            message_count: header.message_count(),
-            reset_count: header.reset_count(),
-            declared_len: header.declared_len() as u16,
-        };
+        let fields = HeaderFields::from(header);
         assert_eq!((fields.magic, fields.schema_version, fields.channel_id), (0x445A, 3, 7));
         assert_eq!((fields.sequence, fields.send_ns), (0x0201, (1 << 56) + 9));
         assert_eq!((fields.message_count, fields.reset_count, fields.declared_len), (2, 5, 1232));

@@ -265,7 +265,7 @@ impl<'a> PartWriter<'a> {
         report.buffered.store(progress.buffered, Relaxed);
         // Release: the rotator must find the files as they were closed.
         let sealed = share.closed_below.swap(closed_below, Release) != closed_below;
-        if sealed || report.errno.swap(errno, Relaxed) != errno {
+        if report.errno.swap(errno, Relaxed) != errno || sealed {
             self.archive.wake_rotator();
         }
     }

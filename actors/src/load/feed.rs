@@ -10,18 +10,20 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Context as _;
+use dz_analysis::conformance::Judge;
 use dz_analysis::{Deriver, MarketData};
 use dz_runtime::{Context, wall_ns};
 use dz_schemas::Rows;
 use dz_storage::ledger::{Derived, Entry};
 use dz_storage::{CaptureFile, Decoder, Manifest, ReadError, VerifyError, durable};
+use dz_wire::SegmentId;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Load;
 use super::metrics::{Fault, Skip};
 use super::poster::Commit;
 use super::work::{Object, Turn};
+use super::{JudgedFeed, Load};
 use crate::derive::{self, Unit, UnitNames};
 use crate::lock;
 
@@ -34,6 +36,9 @@ const UNPOSTED: &str = ".unposted";
 struct State {
     deriver: Deriver,
     decoder: Decoder,
+    /// In the judging load, which leaves the deriver idle.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    judge: Option<Judge>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -149,7 +154,14 @@ impl Load {
                 it.snapshot_levels
             )
         };
-        self.settings.market_data.get(feed).map(describe).unwrap_or_default()
+        let market_data = || self.settings.market_data.get(feed).map(describe);
+        self.judged(feed).map(JudgedFeed::recipe).or_else(market_data).unwrap_or_default()
+    }
+
+    /// Another rule set's state means nothing to this one, which starts cold after it.
+    fn receipt_of(&self, feed: &str, derived: Option<&Derived>) -> Result<Receipt, Refusal> {
+        let usable = derived.filter(|it| !self.is_judging || it.recipe == self.recipe(feed));
+        usable.map_or(Ok(Receipt::default()), |it| self.receipt(&it.receipt))
     }
 
     fn derived_before(&self, feed: &str, order: Option<(u64, u64)>) -> Option<Derived> {
@@ -198,8 +210,7 @@ impl Turn<'_> {
         };
         let digest = before.map(|it| it.state.clone()).unwrap_or_default();
         if cursor.state.1 != digest {
-            let Receipt { state, keys } =
-                before.map_or(Ok(Receipt::default()), |it| load.receipt(&it.receipt))?;
+            let Receipt { state, keys } = load.receipt_of(&self.feed, before)?;
             (cursor.state, cursor.recent) =
                 ((state, digest), keys.iter().flat_map(Rows::key_hashes).collect());
         }
@@ -231,25 +242,26 @@ impl Turn<'_> {
         let (outbox, names) =
             (&*load.outbox, UnitNames::of(&manifest.identity(), Some(&self.feed)));
         let post = |blocks| outbox.post(blocks);
-        let mut unit = Unit::new(&*outbox.sink, &names.object(input), &post);
-        let (State { mut deriver, decoder }, from_state) = self.cursor.state.clone();
-        let missed = missed_before(&deriver, manifest);
-        let market_data = load.settings.market_data.get(&self.feed).copied();
-        deriver.set_market_data(market_data);
+        let name = names.object(input) + if load.is_judging { "-conformance" } else { "" };
+        let mut unit = Unit::new(&*outbox.sink, &name, &post);
+        let (State { mut deriver, decoder, mut judge }, from_state) = self.cursor.state.clone();
+        let last = judge.as_ref().map_or(deriver.last_segment(), Judge::last_segment);
+        let missed = missed_before(last, manifest);
         opened.file.decoder = decoder;
-        unit.derive(&mut deriver, &mut opened).map_err(VerifyError::from)?;
+        if let Some(how) = load.judged(&self.feed) {
+            let refused = how.judge(&mut judge, manifest, &mut opened, &mut unit);
+            lock(&load.report).unjudged_datagrams += refused.map_err(VerifyError::from)?;
+        } else {
+            deriver.set_market_data(load.settings.market_data.get(&self.feed).copied());
+            unit.derive(&mut deriver, &mut opened).map_err(VerifyError::from)?;
+        }
 
         let earlier = outbox
             .last_entry(&self.feed, (Included(order), Included(order)))
             .and_then(|it| it.derived);
-        let earlier_keys = earlier
-            .as_ref()
-            .map(|it| load.receipt(&it.receipt))
-            .transpose()?
-            .unwrap_or_default()
-            .keys;
+        let earlier_keys = load.receipt_of(&self.feed, earlier.as_ref())?.keys;
         let receipt = Receipt {
-            state: State { deriver, decoder: opened.file.decoder },
+            state: State { deriver, decoder: opened.file.decoder, judge },
             keys: std::mem::take(&mut unit.keys),
         };
         let is_last = outbox.last_entry(&self.feed, (Excluded(order), Unbounded)).is_none();
@@ -290,9 +302,10 @@ impl Turn<'_> {
         let accounted = self.after_passed_over.max(std::mem::take(&mut self.cursor.counted_gone));
         if let evicted @ 1.. = missed.saturating_sub(accounted) {
             tracing::warn!(
-                "feed {}: {evicted} objects before {} were evicted before they were loaded",
+                "feed {}: {evicted} objects before {} were evicted before they were {}",
                 self.feed,
-                manifest.stem()
+                manifest.stem(),
+                if load.is_judging { "judged" } else { "loaded" }
             );
             lock(&load.report).skip(Skip::Evicted, evicted);
         }
@@ -361,8 +374,8 @@ fn tail_prefix(feed: &str) -> String {
 }
 
 /// How many objects, at least, came between the last that was derived and this one.
-fn missed_before(deriver: &Deriver, manifest: &Manifest) -> u64 {
-    match deriver.last_segment() {
+fn missed_before(last: Option<&SegmentId>, manifest: &Manifest) -> u64 {
+    match last {
         Some(last) if last.run_id == manifest.run_id => {
             manifest.segment_seq.saturating_sub(last.segment_seq + 1)
         }

@@ -1,12 +1,14 @@
 //! The `dz_loader_*` families.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use dz_runtime::wall_ns;
 use dz_schemas::TABLES;
 use strum::{Display, EnumIter, IntoEnumIterator};
 
 use super::Load;
+use super::poster::Progress;
 use crate::http::exposition::{Exposition, Labels, seconds};
 use crate::lock;
 
@@ -43,25 +45,53 @@ pub(super) struct Report {
     pub present: u64,
     pub damaged: u64,
     pub absent_feeds: u64,
+    /// Of instances beyond the judge's limit.
+    pub unjudged_datagrams: u64,
     /// Of every object, if the latest pass could list them all and nothing has been compacted since.
     pub fingerprints: Option<HashSet<String>>,
 }
 
+const REFUSALS: [&str; 4] = ["overflow", "evicted", "given_up", "failed"];
+
 impl Report {
+    /// The judging load's counts, in the order of [`REFUSALS`].
+    fn refusals(&self, posted: &Progress) -> [u64; 4] {
+        let is_damage = |kind: &Fault| !matches!(kind, Fault::Sink | Fault::Ledger | Fault::Io);
+        let faults = |damage| {
+            self.faults.iter().filter(|it| is_damage(it.0) == damage).map(|it| it.1).sum::<u64>()
+        };
+        let evicted = self.skipped.get(&Skip::Evicted).copied().unwrap_or(0);
+        [
+            self.unjudged_datagrams,
+            evicted,
+            faults(true),
+            faults(false) + posted.failed_posts + posted.failed_appends,
+        ]
+    }
+
     pub fn skip(&mut self, reason: Skip, count: u64) {
         *self.skipped.entry(reason).or_default() += count;
     }
 }
 
 #[rustfmt::skip]
-pub(super) fn render(load: &Load) -> String {
+pub(super) fn render(loads: &[Arc<Load>]) -> String {
+    let (load, judging) = (&loads[0], loads.get(1));
     let (mut out, outbox) = (Exposition::new("dz_loader_"), &load.outbox);
     let host = Labels::default().with("site", &load.settings.site).with("recorder", &load.settings.recorder);
     let ((unloaded, oldest_ns), held, posted) = (load.lag(false), outbox.held().len(), outbox.progress());
     let (market_unloaded, market_oldest_ns) = load.lag(true);
     let age = |end_ns: Option<u64>| seconds(end_ns.map_or(0, |it| wall_ns().saturating_sub(it)));
     let (entries, report) = (outbox.ledger().map_or(0, |it| it.entries().len()), lock(&load.report));
+    let judged = judging.map(|it| it.outbox.progress()).unwrap_or_default();
+    let (unjudged, unjudged_oldest_ns) = judging.map_or((0, None), |it| it.lag(true));
+    let refusals = judging.map(|it| lock(&it.report).refusals(&judged)).unwrap_or_default();
+    for (reason, count) in REFUSALS.into_iter().zip(refusals) {
+        out.count(("conformance_refused_total", "What was not judged: datagrams for overflow, and otherwise objects or attempts."), &host.with("reason", reason), count);
+    }
     for (family, value) in [
+        (("conformance_objects_judged_total", "Judgements recorded in their ledger."), judged.entries),
+        (("conformance_unplaced_total", "Findings that name no instance. The built-in rules make none."), 0),
         (("objects_loaded_total", "Objects recorded in the ledger."), posted.entries),
         (("batches_failed_total", "Posts that failed after all their attempts."), posted.failed_posts),
         (("bytes_read_total", "File sizes of the objects that were loaded."), posted.bytes_read),
@@ -79,7 +109,7 @@ pub(super) fn render(load: &Load) -> String {
         out.count(("errors_total", "Failures, by what failed."), &host.with("kind", kind), report.faults.get(&kind).unwrap_or(&0) + of_poster);
     }
     for table in TABLES {
-        let rows = posted.totals.rows.get(table.name).copied().unwrap_or(0);
+        let rows = [&posted, &judged].into_iter().filter_map(|it| it.totals.rows.get(table.name)).sum();
         out.count(("rows_written_total", "Rows that the sink has acknowledged, by table."), &host.with("grain", table.name), rows);
     }
     for (reason, count) in dz_analysis::market::Refusal::iter().zip(posted.totals.refusals) {
@@ -96,6 +126,8 @@ pub(super) fn render(load: &Load) -> String {
         (("oldest_unloaded_age_seconds", "Time since the end of the oldest object that waits; 0 if none does."), age(oldest_ns)),
         (("market_data_unloaded_objects", "Objects of [[market_data]] feeds that lack those rows."), market_unloaded as f64),
         (("market_data_oldest_unloaded_age_seconds", "Time since the end of the oldest of those; 0 if there is none."), age(market_oldest_ns)),
+        (("conformance_unjudged_objects", "Objects of [[conformance]] feeds that these rules have not judged."), unjudged as f64),
+        (("conformance_oldest_unjudged_age_seconds", "Time since the end of the oldest of those; 0 if there is none."), age(unjudged_oldest_ns)),
         (("ledger_entries", "Objects in the ledger."), entries as f64),
         (("scanned_feeds_without_objects", "Entries of loader.feeds that have no directory."), report.absent_feeds as f64),
     ] {

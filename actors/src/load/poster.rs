@@ -195,7 +195,10 @@ impl Poster {
             let last_try = stopping || queue.hurry.is_some();
             if self.retry_at.is_none() && self.blocks.is_empty() && self.commits == 0 {
                 let rows: u64 = queue.blocks.iter().map(|block| block.rows).sum();
-                let worth_it = rows >= batching.min_rows || queue.is_full() || stopping;
+                let worth_it = rows >= batching.min_rows
+                    || queue.is_full()
+                    || stopping
+                    || queue.hurry == Some(true);
                 if queue
                     .since
                     .take_if(|since| worth_it || since.elapsed() >= batching.max_delay)

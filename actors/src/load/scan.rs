@@ -23,6 +23,7 @@ use crate::lock;
 #[derive(Clone)]
 enum Known {
     Ours(Arc<Object>),
+    /// Another host's, or of a feed that this load does not judge.
     Foreign,
     Unreadable,
 }
@@ -66,7 +67,7 @@ impl Scanner {
             known.insert(fingerprint, it);
         }
         let foreign = known.values().filter(|it| matches!(it, Known::Foreign)).count();
-        if self.passes == 0 && foreign > 0 && feeds.is_empty() {
+        if self.passes == 0 && !load.is_judging && foreign > 0 && feeds.is_empty() {
             tracing::warn!(
                 "all {foreign} objects are another host's; check loader.site and loader.recorder"
             );
@@ -117,7 +118,8 @@ impl Scanner {
             }
             other => other?,
         };
-        if (&manifest.site, &manifest.recorder) != (site, recorder) {
+        let is_wanted = !load.is_judging || load.judged(&manifest.feed).is_some();
+        if (&manifest.site, &manifest.recorder) != (site, recorder) || !is_wanted {
             return Ok(Some((fingerprint, Known::Foreign)));
         }
         let span_ns = (manifest.start_ns, manifest.end_ns);
@@ -153,7 +155,7 @@ fn list(load: &Load) -> (Vec<PathBuf>, bool) {
                 load.fault(Fault::Io, error);
             } else {
                 absent += 1;
-                if lock(&load.report).passes == 0 {
+                if lock(&load.report).passes == 0 && !load.is_judging {
                     tracing::warn!("{} does not exist yet", dir.display());
                 }
             }

@@ -134,23 +134,23 @@ impl Work {
 }
 
 impl Load {
-    /// How many objects are not loaded yet, and the least of their end times. With `market_data`,
-    /// of those that lack its rows.
-    pub(super) fn lag(&self, market_data: bool) -> (u64, Option<u64>) {
+    /// How many objects are not loaded yet, and the least of their end times. With `by_recipe`,
+    /// of those that lack what their feed's recipe derives.
+    pub(super) fn lag(&self, by_recipe: bool) -> (u64, Option<u64>) {
         let held: HashSet<_> =
             self.outbox.held().into_iter().map(|entry| entry.object_key).collect();
         let (objects, ledger) = (self.work.objects(), self.outbox.ledger());
+        let mut recipes = BTreeMap::new();
         let waits = |object: &&Arc<Object>| {
             let Manifest { feed, object_key, sha256, .. } = object.manifest();
+            let recipe = recipes.entry(feed.clone()).or_insert_with(|| self.recipe(feed));
             let has_recipe = |entry: &&Entry| {
-                !market_data
-                    || entry.derived.as_ref().is_some_and(|it| it.recipe == self.recipe(feed))
+                !by_recipe || entry.derived.as_ref().is_some_and(|it| it.recipe == *recipe)
             };
             let loaded = ledger.as_ref().map_or(object.derived.load(Relaxed), |it| {
                 it.get(object_key, sha256).filter(has_recipe).is_some()
             });
-            let counts = !object.passed_over.load(Relaxed)
-                && (!market_data || self.settings.market_data.contains_key(feed));
+            let counts = !object.passed_over.load(Relaxed) && !(by_recipe && recipe.is_empty());
             counts && (!loaded || held.contains(object_key) || object.reload.load(Relaxed))
         };
         let ends: Vec<_> =

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 
+use dz_wire::message::{BookClear, LevelUpdate};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,19 @@ pub(crate) enum Delta {
     },
 }
 
+impl From<LevelUpdate<'_>> for Delta {
+    #[inline]
+    fn from(it: LevelUpdate<'_>) -> Self {
+        Self::Level { side: it.side(), price: it.price(), quantity: it.quantity() }
+    }
+}
+
+impl From<BookClear<'_>> for Delta {
+    fn from(it: BookClear<'_>) -> Self {
+        Self::Clear { side: it.side(), from: (it.scope() == 1).then(|| it.from_price()) }
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ladder {
     levels: [BTreeMap<i64, u64>; 2],
@@ -65,6 +79,12 @@ impl Ladder {
     pub fn side(&self, side: usize) -> Box<dyn Iterator<Item = (i64, u64)> + '_> {
         let levels = self.levels[side].iter().map(|(price, quantity)| (*price, *quantity));
         if side == 0 { Box::new(levels.rev()) } else { Box::new(levels) }
+    }
+
+    /// How many levels a side has, and the price of the last.
+    pub(crate) fn worst(&self, side: usize) -> Option<(usize, i64)> {
+        let mut prices = self.levels[side].keys();
+        Some((prices.len(), *if side == 0 { prices.next() } else { prices.next_back() }?))
     }
 
     pub fn level_count(&self) -> usize {

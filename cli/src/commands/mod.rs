@@ -22,6 +22,9 @@ mod verify;
 
 use std::process::ExitCode;
 
+#[cfg(feature = "rows")]
+pub use {conformance::Judging, sizing::parse_feed};
+
 /// Records DoubleZero Edge multicast feeds, and says whose fault a loss was.
 #[derive(clap::Parser)]
 #[command(

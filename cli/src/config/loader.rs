@@ -2,17 +2,20 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use dz_actors::load::LoadSettings;
+use dz_actors::load::{ConformanceSettings, JudgedFeed, LoadSettings};
 use dz_analysis::MarketData;
+use dz_analysis::conformance::Options;
 use dz_storage::is_directory_name;
 use dz_wire::Feed;
 use serde::Deserialize;
 
-use super::Document;
 use super::destination::{ClickHouseConfig, Destination, FilesConfig, SECONDS_MAX};
+use super::{Document, Interval};
+use crate::commands::{Judging, parse_feed};
 use crate::logging::LogConfig;
 
 #[derive(Debug, Deserialize)]
@@ -27,7 +30,7 @@ pub struct LoaderConfig {
     #[serde(default)]
     market_data: Vec<MarketDataFeed>,
     #[serde(default)]
-    conformance: Vec<toml::Table>,
+    conformance: Vec<ConformanceFeed>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -41,12 +44,9 @@ struct Loader {
     poll_interval: Option<u64>,
     #[serde(default)]
     max_objects_per_pass: usize,
-    #[serde(rename = "conformance_max_objects_per_pass")]
-    _conformance_max_objects_per_pass: Option<usize>,
-    #[serde(rename = "conformance_ledger")]
-    _conformance_ledger: Option<PathBuf>,
-    #[serde(rename = "conformance_scratch")]
-    _conformance_scratch: Option<PathBuf>,
+    conformance_max_objects_per_pass: Option<usize>,
+    conformance_ledger: Option<PathBuf>,
+    conformance_scratch: Option<PathBuf>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -64,7 +64,113 @@ struct MarketDataFeed {
     persist_snapshot_levels: bool,
 }
 
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ConformanceFeed {
+    feed: String,
+    rule_set_feed: Option<String>,
+    tool: Option<PathBuf>,
+    rule_set_version: Option<String>,
+    #[serde(default)]
+    verdicts: Verdicts,
+    reorder_window: Option<u16>,
+    oracle_confirm_cycles: Option<NonZeroU32>,
+    source_registry: Option<PathBuf>,
+    expect_heartbeat: Option<Interval>,
+    expect_manifest_cadence: Option<Interval>,
+    expect_definition_cycle: Option<Interval>,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdicts {
+    #[default]
+    Violations,
+    All,
+}
+
+impl ConformanceFeed {
+    /// `key` is the table's own.
+    fn judged(&self, file: &Document, key: &str) -> anyhow::Result<JudgedFeed> {
+        let refuse = |name, why: String| file.refuse(&format!("{key}.{name}"), why);
+        let feed = self.rule_set_feed.as_deref().map(|it| parse_feed(it.trim())).transpose();
+        let feed = feed.map_err(|why| refuse("rule_set_feed", format!("is {why}")))?;
+        let judging = Judging {
+            reorder_window: self.reorder_window,
+            oracle_confirm_cycles: self.oracle_confirm_cycles,
+            source_registry: self.source_registry.clone(),
+            expect_heartbeat: self.expect_heartbeat.map(|it| it.0),
+            expect_manifest_cadence: self.expect_manifest_cadence.map(|it| it.0),
+            expect_definition_cycle: self.expect_definition_cycle.map(|it| it.0),
+        };
+        let options = judging
+            .options()
+            .map_err(|why| refuse("source_registry", format!("is unusable: {why:#}")))?;
+        let options = Options { magic: feed.map(Feed::magic), ..options };
+        Ok(JudgedFeed { options, all_verdicts: self.verdicts == Verdicts::All })
+    }
+}
+
+/// With links resolved, as far as the path exists.
+fn resolved(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or(path.into());
+    let real = path
+        .ancestors()
+        .find_map(|it| Some(it.canonicalize().ok()?.join(path.strip_prefix(it).ok()?)));
+    real.unwrap_or(path)
+}
+
 impl LoaderConfig {
+    /// Whether a key asks for the original's external checker.
+    pub fn names_a_tool(&self) -> bool {
+        let names = |it: &ConformanceFeed| it.tool.is_some() || it.rule_set_version.is_some();
+        self.conformance.iter().any(|it| names(it) || self.loader.conformance_scratch.is_some())
+    }
+
+    /// Of the `feed` key of a table that can stand once for each feed.
+    fn check_feed(
+        &self,
+        file: &Document,
+        key: &str,
+        feed: &String,
+        is_new: bool,
+    ) -> anyhow::Result<()> {
+        let (key, is_scanned) =
+            (format!("{key}.feed"), self.loader.feeds.as_ref().is_none_or(|it| it.contains(feed)));
+        file.require(is_directory_name(feed), &key, format!("{feed:?} cannot be a feed's name"))?;
+        file.require(is_scanned, &key, format!("{feed:?} is not in loader.feeds; add it there"))?;
+        file.require(is_new, &key, format!("{feed:?} is listed twice"))
+    }
+
+    fn conformance(&self, file: &Document) -> anyhow::Result<ConformanceSettings> {
+        let (loader, mut feeds) = (&self.loader, BTreeMap::new());
+        for (index, it) in self.conformance.iter().enumerate() {
+            let key = format!("conformance.{index}");
+            let is_new = feeds.insert(it.feed.clone(), it.judged(file, &key)?).is_none();
+            self.check_feed(file, &key, &it.feed, is_new)?;
+        }
+        let beside = || loader.ledger.with_added_extension("conformance");
+        let ledger = loader.conformance_ledger.clone().unwrap_or_else(beside);
+        let is_inside = loader.conformance_ledger.is_some()
+            && resolved(&ledger).starts_with(resolved(&loader.objects_dir));
+        for (holds, why) in [
+            (ledger.file_name().is_some() && !ledger.is_dir(), "must name a file"),
+            (
+                resolved(&ledger) != resolved(&loader.ledger),
+                "is loader.ledger too; give it a file of its own",
+            ),
+            (
+                !is_inside,
+                "is inside loader.objects_dir, which is the recorder's; put it beside loader.ledger",
+            ),
+        ] {
+            file.require(holds || feeds.is_empty(), "loader.conformance_ledger", why)?;
+        }
+        let max_objects_per_pass =
+            loader.conformance_max_objects_per_pass.unwrap_or(loader.max_objects_per_pass);
+        Ok(ConformanceSettings { feeds, ledger, max_objects_per_pass })
+    }
+
     pub fn read(path: &Path) -> anyhow::Result<(Document, Self)> {
         Document::read(path)
     }
@@ -108,11 +214,6 @@ impl LoaderConfig {
                 "loader.feeds",
                 "is empty; list feeds, or leave the key out to load all".into(),
             ),
-            (
-                self.conformance.is_empty(),
-                "conformance",
-                "is not judged by this release; remove the table".into(),
-            ),
         ] {
             file.require(holds, key, why)?;
         }
@@ -130,31 +231,15 @@ impl LoaderConfig {
             self.market_data.iter().enumerate()
         {
             let how = MarketData { magic: Some(*magic), snapshot_levels: *persist_snapshot_levels };
-            for (holds, key, why) in [
-                (is_directory_name(feed), "feed", format!("{feed:?} cannot be a feed's name")),
-                (
-                    feeds.as_ref().is_none_or(|it| it.contains(feed)),
-                    "feed",
-                    format!("{feed:?} is not in loader.feeds; add it there"),
-                ),
-                (
-                    market_data.insert(feed.clone(), how).is_none(),
-                    "feed",
-                    format!("{feed:?} is listed twice"),
-                ),
-                (
-                    Feed::from_magic(*magic).is_some(),
-                    "magic",
-                    format!(
-                        "{magic:#06x} is no feed's; top-of-book's is 0x445A, market-by-price's 0x4442 and market-by-order's 0x4444"
-                    ),
-                ),
-            ] {
-                file.require(holds, &format!("market_data.{index}.{key}"), why)?;
-            }
+            let key = format!("market_data.{index}");
+            self.check_feed(file, &key, feed, market_data.insert(feed.clone(), how).is_none())?;
+            file.require(Feed::from_magic(*magic).is_some(), &format!("{key}.magic"), format!(
+                "{magic:#06x} is no feed's; top-of-book's is 0x445A, market-by-price's 0x4442 and market-by-order's 0x4444"
+            ))?;
         }
         Ok(LoadSettings {
             market_data,
+            conformance: self.conformance(file)?,
             site: site.clone(),
             recorder: recorder.clone(),
             objects_dir: objects_dir.clone(),

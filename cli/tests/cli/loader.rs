@@ -58,7 +58,7 @@ pub fn load(rig: &Rig, flags: &str) -> Ran {
 }
 
 /// Also returns a way to read its metrics.
-fn watch(rig: &Rig) -> (Process, impl Fn(&str, &str) -> f64 + use<>) {
+pub fn watch(rig: &Rig) -> (Process, impl Fn(&str, &str) -> f64 + use<>) {
     let loader = Process::spawn(&mut rig.command(LOADER, "--config loader.toml --watch"));
     loader.wait_for_log("/metrics");
     let addr = loader
@@ -76,7 +76,7 @@ fn watch(rig: &Rig) -> (Process, impl Fn(&str, &str) -> f64 + use<>) {
 }
 
 /// Takes an object out of sight, or brings it back.
-fn toggle(object: &std::path::Path) {
+pub fn toggle(object: &std::path::Path) {
     let manifest = dz_storage::manifest_path(object).unwrap();
     let hidden = manifest.with_extension("hidden");
     if manifest.exists() {
@@ -133,7 +133,7 @@ fn a_site_withholds_publisher_until_its_rows_have_landed() {
     assert_eq!(store.query(sent), format!("{}\t[('ams','synth')]", start_ns + 5990 * SECOND / 100));
     for view in store
         .query(&format!(
-            "SELECT name FROM system.tables WHERE database = '{}' AND engine = 'View' AND name NOT LIKE 'book%'",
+            "SELECT name FROM system.tables WHERE database = '{}' AND engine = 'View' AND NOT match(name, 'book|conformance|venue|race')",
             store.database
         ))
         .lines()

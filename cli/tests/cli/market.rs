@@ -301,7 +301,7 @@ fn prices_either_side_of_a_restated_exponent_and_a_blind_interval_read_correctly
             (Vec::new(), if exponent.is_some() { PortRole::Refdata } else { PortRole::Mktdata });
         match exponent {
             Some(it) => {
-                DefinitionLayout::of(Feed::TopOfBook, 2).encode(&mut body, 7, "B\u{1b}TC", (it, 0))
+                DefinitionLayout::of(Feed::TopOfBook, 2).encode(&mut body, 7, "B\u{1b}TC", (it, 0));
             }
             None => _ = Quote::encode(&mut body).instrument_id(7).bid_price(price).bid_quantity(3),
         }

@@ -29,18 +29,29 @@ impl DefinitionLayout {
     }
 
     /// Appends a definition with the fields that prices depend on.
-    pub fn encode(self, out: &mut Vec<u8>, instrument_id: u32, symbol: &str, exponents: (i8, i8)) {
+    pub fn encode<'a>(
+        self,
+        out: &'a mut Vec<u8>,
+        instrument_id: u32,
+        symbol: &str,
+        exponents: (i8, i8),
+    ) -> DefinitionEncoder<'a> {
         let bytes = Encoder::<()>::append(out, 0x02, self.len).bytes;
         instrument_id.put(&mut bytes[4..]);
         bytes[self.symbol.0..][..self.symbol.1]
             .iter_mut()
             .zip(symbol.bytes())
             .for_each(|(to, from)| *to = from);
-        exponents.0.put(&mut bytes[self.tail() + 1..]);
-        if !self.is_midpoint {
-            exponents.1.put(&mut bytes[self.tail() + 2..]);
-        }
+        let mut encoder = DefinitionEncoder { bytes, layout: self };
+        encoder.price_exponent(exponents.0).qty_exponent(exponents.1);
+        encoder
     }
+}
+
+/// Sets more fields of a definition that was just appended. One that the schema lacks is left out.
+pub struct DefinitionEncoder<'a> {
+    bytes: &'a mut [u8],
+    layout: DefinitionLayout,
 }
 
 /// A field that the schema lacks reads as 0.
@@ -52,12 +63,22 @@ pub struct Definition<'a> {
 
 /// `field: type = offset after the legs, and in the first midpoint schema`.
 macro_rules! tail_fields {
-    ($($field:ident: $kind:ty = $usual:expr, $midpoint:expr;)*) => {$(
-        pub fn $field(self) -> $kind {
-            let at: Option<usize> = if self.layout.is_midpoint { $midpoint } else { $usual };
-            at.map_or(0, |at| Value::get(&self.bytes[self.layout.tail() + at..]))
-        }
-    )*};
+    ($($field:ident: $kind:ty = $usual:expr, $midpoint:expr;)*) => {
+        impl Definition<'_> {$(
+            pub fn $field(self) -> $kind {
+                let at: Option<usize> = if self.layout.is_midpoint { $midpoint } else { $usual };
+                at.map_or(0, |at| Value::get(&self.bytes[self.layout.tail() + at..]))
+            }
+        )*}
+
+        impl DefinitionEncoder<'_> {$(
+            pub fn $field(&mut self, value: $kind) -> &mut Self {
+                let at: Option<usize> = if self.layout.is_midpoint { $midpoint } else { $usual };
+                at.into_iter().for_each(|at| value.put(&mut self.bytes[self.layout.tail() + at..]));
+                self
+            }
+        )*}
+    };
 }
 
 impl<'a> Definition<'a> {
@@ -86,18 +107,22 @@ impl<'a> Definition<'a> {
         [16, 8].map(|back| self.text(self.layout.tail() - back, 8))
     }
 
-    tail_fields! {
-        asset_class: u8 = Some(0), Some(0);
-        price_exponent: i8 = Some(1), Some(1);
-        qty_exponent: i8 = Some(2), None;
-        default_method: u8 = None, Some(2);
-        market_model: u8 = Some(3), None;
-        tick_size: i64 = Some(4), Some(4);
-        lot_size: u64 = Some(12), None;
-        contract_value: u64 = Some(20), None;
-        expiry: u64 = Some(28), Some(12);
-        settle_type: u8 = Some(36), None;
-        price_bound: u8 = Some(37), Some(3);
-        manifest_seq: u16 = Some(38), Some(20);
+    pub fn has_default_method(self) -> bool {
+        self.layout.is_midpoint
     }
+}
+
+tail_fields! {
+    asset_class: u8 = Some(0), Some(0);
+    price_exponent: i8 = Some(1), Some(1);
+    qty_exponent: i8 = Some(2), None;
+    default_method: u8 = None, Some(2);
+    market_model: u8 = Some(3), None;
+    tick_size: i64 = Some(4), Some(4);
+    lot_size: u64 = Some(12), None;
+    contract_value: u64 = Some(20), None;
+    expiry: u64 = Some(28), Some(12);
+    settle_type: u8 = Some(36), None;
+    price_bound: u8 = Some(37), Some(3);
+    manifest_seq: u16 = Some(38), Some(20);
 }

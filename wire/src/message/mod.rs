@@ -20,7 +20,7 @@ mod layouts;
 use strum::IntoStaticStr;
 
 use crate::{Feed, HEADER_LEN, Header};
-pub use definition::{Definition, DefinitionLayout};
+pub use definition::{Definition, DefinitionEncoder, DefinitionLayout};
 pub use layout::Encoder;
 pub use layouts::*;
 
@@ -92,8 +92,16 @@ impl<'a> Messages<'a> {
         Ok(Self { feed, schema, rest, cut_short: !(HEADER_LEN..=held).contains(&declared) })
     }
 
+    /// The name and the least length of one of the feed's types.
+    pub fn layout_of(&self, type_id: u8) -> (&'static str, usize) {
+        let (blank, decoder) = ([type_id; 255], Messages { rest: &[], ..*self });
+        let fits = |len| Some((decoder.decode(&blank[..len])?.into(), len));
+        (4..blank.len()).find_map(fits).unwrap_or_default()
+    }
+
+    /// One message, which is not empty. `None` if it is too short for its type.
     #[inline(always)]
-    fn decode(&self, it: &'a [u8]) -> Option<Message<'a>> {
+    pub fn decode(&self, it: &'a [u8]) -> Option<Message<'a>> {
         use Feed::{MarketByOrder as Mbo, MarketByPrice as Mbp, TopOfBook as Tob};
         use Message as M;
         let intents = self.feed == Feed::OrderIntent;

@@ -47,8 +47,8 @@ pub struct TrueBook {
     pub levels: [BTreeMap<i64, u64>; 2],
     /// The number of its latest change, as a delta states it.
     pub instrument_seq: u32,
-    /// Each order's id, side, price and quantity.
-    orders: Vec<(u64, usize, i64, u64)>,
+    /// Each order's id, side, price, quantity and time of entry.
+    orders: Vec<(u64, usize, i64, u64, u64)>,
     snapshots: u32,
 }
 
@@ -184,6 +184,7 @@ impl Venue {
             ManifestSummary::encode(self.room(PortRole::Refdata))
                 .channel_id(CHANNEL_ID)
                 .valid(1)
+                .manifest_seq(1)
                 .instrument_count(count);
             has_depth.then(|| self.snapshot(id, sequence));
         }
@@ -191,12 +192,9 @@ impl Venue {
 
     fn define(&mut self, id: u32) {
         let layout = DefinitionLayout::of(self.plan.feed, self.plan.schema_version);
-        layout.encode(
-            self.room(PortRole::Refdata),
-            id,
-            &format!("SYN-{id}"),
-            (-2, -(id as i8 & 3)),
-        );
+        layout
+            .encode(self.room(PortRole::Refdata), id, &format!("SYN-{id}"), (-2, -(id as i8 & 3)))
+            .manifest_seq(1);
     }
 
     /// Adds, cancels or fills one order, and sends what the feed says of that.
@@ -211,11 +209,11 @@ impl Venue {
             let side = rng.usize(..2);
             let price = 10_000 * i64::from(id + 1)
                 + [-1, 1][side] * (1 + (rng.f32().powi(2) * 40.0) as i64);
-            book.orders.push((self.next_order_id, side, price, rng.u64(1..5000)));
+            book.orders.push((self.next_order_id, side, price, rng.u64(1..5000), now_ns));
             self.next_order_id += 1;
         }
         let at = if adds { book.orders.len() - 1 } else { rng.usize(..book.orders.len()) };
-        let ((order_id, side, price, resting), fills) =
+        let ((order_id, side, price, resting, _), fills) =
             (book.orders[at], !adds && rng.u8(..5) == 0);
         let moved = if fills { rng.u64(1..=resting) } else { resting };
         let level = book.levels[side].entry(price).or_default();
@@ -308,11 +306,12 @@ impl Venue {
             }
         } else {
             begin(SnapshotBegin::encode(self.room(role)), orders.len());
-            for (order_id, side, price, quantity) in orders {
+            for (order_id, side, price, quantity, entered_ns) in orders {
                 SnapshotOrder::encode(self.room(role))
                     .in_snapshot()
                     .snapshot_id(snapshots)
                     .order_id(order_id)
+                    .timestamp(entered_ns)
                     .side(side as u8)
                     .price(price)
                     .quantity(quantity);

@@ -1,13 +1,259 @@
 //! `dz-recorder conformance`.
 
+mod json;
+mod judging;
+mod prose;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::process::ExitCode;
+
+use anyhow::{anyhow, bail};
+use dz_analysis::conformance::{
+    Example, InstanceFindings, Judge, Judgement, Options, Rule, Severity, Standing,
+};
+use dz_storage::Recording;
+use dz_wire::{Datagram, Feed, Note, Observer, Source};
+use rayon::prelude::*;
+
+use super::inputs::{Inputs, Problems};
+use super::sizing::parse_feed;
+use crate::text::say;
+pub use judging::Judging;
 
 /// Judge the publisher against the spec
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(mut_arg("paths", |it| it.required(false).required_unless_present_any(["pcap", "list"])))]
+#[command(
+    after_help = "Exit status: 1 if a `must` rule was violated, 2 if the input could not be judged whole.
+
+Examples:
+  dz-recorder conformance /srv/completed
+  dz-recorder conformance capture.pcap --strict --json-report report.json
+  dz-recorder conformance /srv/completed/tob --expect-heartbeat 1s
+  dz-recorder conformance --list"
+)]
+pub struct Args {
+    #[command(flatten)]
+    inputs: Inputs,
+    /// Another way to give an INPUT
+    #[arg(long, value_name = "FILE")]
+    pcap: Vec<PathBuf>,
+    /// Only this feed: its name in the recorder's config, or a kind such as tob or mbo
+    #[arg(long, value_name = "NAME")]
+    feed: Option<String>,
+    /// Only this group. Likewise, if any port is given, only the given ports are judged
+    #[arg(long, value_name = "ADDR")]
+    group: Option<Ipv4Addr>,
+    #[command(flatten)]
+    judging: Judging,
+    /// Fail on a violation of a `should` rule too
+    #[arg(long)]
+    strict: bool,
+    /// Write the report as JSON to this file too
+    #[arg(long, value_name = "FILE")]
+    json_report: Option<PathBuf>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Print every rule's counts, and not only the violated rules'
+    #[arg(short, long)]
+    verbose: bool,
+    /// Print the rules, as a Markdown table or with --json, and exit
+    #[arg(long)]
+    list: bool,
+    /// The spec's checker takes these two, and neither changes a judgement
+    #[arg(long, hide = true)]
+    expect_snapshot_cycle: Option<String>,
+    #[arg(long, hide = true)]
+    log_throttle: Option<String>,
+}
+
+/// What was found in some recordings.
+#[derive(Default)]
+pub struct Judged {
+    /// Each with its site.
+    pub instances: Vec<(String, InstanceFindings)>,
+    /// Every rule of the feeds that were seen.
+    pub standings: BTreeMap<Rule, Standing>,
+    /// Datagrams of instances beyond the limit.
+    pub refused: u64,
+    /// Datagrams that were not asked for, or are no feed's.
+    pub left_out: u64,
+}
+
+impl Judged {
+    pub fn new<'a>(
+        judgements: impl IntoIterator<Item = (&'a Recording, Judgement)>,
+        options: &Options,
+    ) -> Self {
+        let mut all = Self::default();
+        for (recording, Judgement { instances, refused }) in judgements {
+            all.instances
+                .extend(instances.into_iter().map(|it| (recording.identity.site.clone(), it)));
+            all.refused += refused;
+        }
+        all.standings = Judgement::standings(all.instances.iter().map(|(_, it)| it), options);
+        all
+    }
+
+    /// With their counts, the gravest first.
+    pub fn violated(&self) -> Vec<(Rule, u64)> {
+        let ran =
+            self.standings.iter().filter_map(|(rule, it)| Some((*rule, it.counts()?.violation)));
+        let mut violated: Vec<_> = ran.filter(|(_, count)| *count > 0).collect();
+        violated.sort_by_key(|(rule, count)| (rule.spec().severity, std::cmp::Reverse(*count)));
+        violated
+    }
+
+    /// The earliest that were kept, each with its site and instance.
+    pub fn examples(&self, rule: Rule) -> Vec<(&str, &InstanceFindings, &Example)> {
+        let found = self
+            .instances
+            .iter()
+            .filter_map(|(site, it)| Some((site, it, it.findings.get(&rule)?)));
+        let mut all: Vec<_> = found
+            .flat_map(|(site, it, found)| found.examples.iter().map(move |one| (&**site, it, one)))
+            .collect();
+        all.sort_by_key(|(.., example)| example.at.recv_ns);
+        all.truncate(EXAMPLES_SHOWN);
+        all
+    }
+}
+
+const EXAMPLES_SHOWN: usize = 3;
+
+/// Passes on the datagrams that were asked for.
+struct Reader<'a> {
+    judge: Judge,
+    group: Option<Ipv4Addr>,
+    ports: &'a [u16],
+    left_out: u64,
+}
+
+impl Observer for Reader<'_> {
+    #[inline(always)]
+    fn datagram(&mut self, datagram: &Datagram<'_>) {
+        let is_wanted = self.group.is_none_or(|it| it == *datagram.dst.ip())
+            && (self.ports.is_empty() || self.ports.contains(&datagram.dst.port()));
+        if is_wanted { self.judge.datagram(datagram) } else { self.left_out += 1 }
+    }
+
+    fn note(&mut self, note: &Note) {
+        self.judge.note(note);
+    }
+}
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
-        anyhow::bail!("not built yet")
+    /// Status 1 blames the publisher, so a failure of ours is 2.
+    pub fn run(mut self) -> anyhow::Result<ExitCode> {
+        self.inputs.paths.append(&mut self.pcap);
+        Ok(ExitCode::from(self.status().unwrap_or_else(|error| {
+            say(&format!("dz-recorder: {error:#}"));
+            2
+        })))
+    }
+
+    fn status(&self) -> anyhow::Result<u8> {
+        if self.list {
+            return print(&if self.json {
+                format!("{:#}\n", json::rules())
+            } else {
+                prose::rules()
+            })
+            .map(|()| 0);
+        }
+        let problems = Problems::default();
+        let judged = self.judge(&problems)?;
+        if judged.refused > 0 {
+            problems.add(format_args!(
+                "{} datagrams were not judged, since one recording has over {} instances; narrow it with --group or the ports",
+                judged.refused,
+                dz_analysis::conformance::INSTANCES_MAX
+            ));
+        }
+        let report = format!("{:#}\n", json::report(&judged, &problems.list()));
+        self.json_report.as_ref().map(|path| fs_err::write(path, &report)).transpose()?;
+        print(&if self.json { report } else { prose::report(&judged, self.verbose) })?;
+        let fails_on = if self.strict { Severity::Should } else { Severity::Must };
+        let fails = judged.violated().iter().any(|(rule, _)| rule.spec().severity <= fails_on);
+        Ok(if problems.list().is_empty() { fails.into() } else { 2 })
+    }
+
+    fn judge(&self, problems: &Problems) -> anyhow::Result<Judged> {
+        let (options, mut recordings) = (self.judging.options()?, self.inputs.find(problems));
+        let has_name = |it: &Recording| it.feed.is_some() && it.feed == self.feed;
+        let is_named = recordings.iter().any(has_name);
+        recordings.retain(|it| !is_named || has_name(it));
+        let kind = match self.feed.as_deref().map(parse_feed) {
+            Some(Err(why)) if !is_named => {
+                bail!("no input has the feed that --feed names, which is {why}")
+            }
+            parsed => parsed.and_then(Result::ok).filter(|_| !is_named),
+        };
+        // A kind picks its feed out of several. Given ports, or an input without it, must carry it.
+        let magic = kind.filter(|_| !self.inputs.stated_ports().is_empty()).map(Feed::magic);
+        let mut judged =
+            self.read(&recordings, &Options { magic, ..options.clone() }, kind, problems)?;
+        if let Some(kind) =
+            kind.filter(|_| magic.is_none() && judged.instances.is_empty() && judged.left_out > 0)
+        {
+            judged = self.read(
+                &recordings,
+                &Options { magic: Some(kind.magic()), ..options },
+                None,
+                problems,
+            )?;
+        }
+        match judged.left_out {
+            _ if !judged.instances.is_empty() => Ok(judged),
+            0 => Err(anyhow!("nothing to judge: the input holds no datagram of a feed")),
+            count => Err(anyhow!(
+                "nothing to judge: none of the input's {count} datagrams is of a feed on the group and ports given"
+            )),
+        }
+    }
+
+    fn read(
+        &self,
+        recordings: &[Recording],
+        options: &Options,
+        only: Option<Feed>,
+        problems: &Problems,
+    ) -> anyhow::Result<Judged> {
+        let ports: Vec<_> = self.inputs.stated_ports().into_iter().map(|(port, _)| port).collect();
+        let read = |recording| {
+            let judge = Judge::new(Options {
+                finds_roles: ports.is_empty() && is_foreign(recording),
+                ..options.clone()
+            });
+            let mut reader = Reader { judge, group: self.group, ports: &ports, left_out: 0 };
+            self.inputs.read(recording, problems, |_, opened| {
+                reader.judge.open(&opened.opening);
+                Ok(opened.file.drain(&mut reader)?)
+            })?;
+            let mut judgement = reader.judge.finish();
+            let others = judgement.instances.extract_if(.., |it| only.is_some() && it.feed != only);
+            let left_out = reader.left_out + others.map(|it| it.datagrams).sum::<u64>();
+            anyhow::Ok(((recording, judgement), left_out))
+        };
+        let (judgements, left_out): (Vec<_>, Vec<u64>) =
+            recordings.par_iter().map(read).collect::<anyhow::Result<_>>()?;
+        Ok(Judged { left_out: left_out.iter().sum(), ..Judged::new(judgements, options) })
+    }
+}
+
+/// Its files do not say which port has which role.
+pub fn is_foreign(recording: &Recording) -> bool {
+    recording.identity.recorder.is_empty()
+}
+
+/// The status still counts when whoever was reading has seen enough.
+fn print(text: &str) -> anyhow::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
     }
 }

@@ -1,0 +1,386 @@
+//! One instrument: its counter, its journal, and its book's audit against each snapshot.
+
+use std::collections::VecDeque;
+
+use dz_wire::PortRole::{Mktdata, Snapshot};
+use dz_wire::message::{OrderExecute, SnapshotBegin};
+use serde::{Deserialize, Serialize};
+
+use super::group::Group;
+use super::levels::Levels;
+use super::orders::{Orders, Trades};
+use super::recovery::Recovery;
+use crate::conformance::Rule;
+use crate::conformance::era::Court;
+use crate::conformance::tally::{At, Doubt, Outcome, breach};
+
+/// A delta, as it waits to be applied.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Entry {
+    /// The longest delta fits. A shorter one is padded with zeros.
+    #[serde(with = "serde_bytes")]
+    pub bytes: [u8; OrderExecute::LEN],
+    pub counter: u32,
+    /// How many batches had closed before it.
+    pub batches: u32,
+    pub seq: u64,
+    pub recv_ns: u64,
+    /// No datagram was missed from this number up to it.
+    pub unbroken_from: u64,
+}
+
+impl Entry {
+    pub fn at(&self) -> At {
+        At { role: Mktdata, seq: self.seq, recv_ns: self.recv_ns, send_ns: 0 }
+    }
+
+    /// A gap may hide a reset of the instrument, which takes no counter value.
+    #[inline]
+    pub fn doubt_since(&self, seq: u64) -> Option<Doubt> {
+        (self.unbroken_from > seq).then_some(Doubt::Loss)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Instrument {
+    pub id: u32,
+    /// The latest delta, if it has left the journal.
+    settled: Option<Entry>,
+    journal: VecDeque<Entry>,
+    /// The counter that the book stands at.
+    applied: Option<u32>,
+    /// Set while the book is a snapshot and every delta since: the first number after its anchor.
+    whole_from: Option<u64>,
+    /// Why it is not whole, once it has been.
+    spoiled: Option<Doubt>,
+    /// No snapshot anchored before this describes the book.
+    floor: u64,
+    orders: Orders,
+    levels: Levels,
+    pub trades: Trades,
+    pub reset_seq: Option<u64>,
+    /// There has been no delta since that reset.
+    is_reset: bool,
+    recovery: Option<Box<Recovery>>,
+    /// The latest snapshot's anchor, id and datagram.
+    snapshot: Option<(u64, u32, u64)>,
+    /// Audits running that have failed.
+    mismatches: u32,
+}
+
+/// How far `new` is after `old`, on a counter that may wrap.
+#[inline]
+fn step(old: u32, new: u32) -> i32 {
+    new.wrapping_sub(old) as i32
+}
+
+impl Instrument {
+    pub fn new(id: u32) -> Self {
+        Self { id, ..Default::default() }
+    }
+
+    pub fn journalled(&self) -> usize {
+        self.journal.len()
+    }
+
+    /// The deltas that are remembered, latest first.
+    #[inline]
+    fn deltas(&self) -> impl Iterator<Item = &Entry> {
+        self.journal.iter().rev().chain(&self.settled)
+    }
+
+    #[inline(always)]
+    pub fn delta(
+        &mut self,
+        counter: u32,
+        message: &[u8],
+        batches: u32,
+        at: &At,
+        court: &mut Court<'_>,
+    ) {
+        let mut bytes = [0; OrderExecute::LEN];
+        let len = message.len().min(bytes.len());
+        bytes[..len].copy_from_slice(&message[..len]);
+        let unbroken_from = court.run(Mktdata).from;
+        let entry =
+            Entry { bytes, counter, batches, seq: at.seq, recv_ns: at.recv_ns, unbroken_from };
+        let follows =
+            self.deltas().next().is_some_and(|last| last.counter.checked_add(1) == Some(counter));
+        if follows && !self.is_reset {
+            court.tallies.pass(court.either(Rule::Density, Rule::LevelDensity), at);
+            court.tallies.pass(court.either(Rule::CounterRestart, Rule::LevelCounterRestart), at);
+            if court.is_by_order() {
+                court.tallies.pass(Rule::CounterWrap, at);
+            }
+        } else if !self.judge_counter(&entry, at, court) {
+            return;
+        }
+        self.journal.push_back(entry);
+    }
+
+    /// Returns whether the delta is a new one.
+    #[cold]
+    fn judge_counter(&mut self, entry: &Entry, at: &At, court: &mut Court<'_>) -> bool {
+        let (id, counter, is_reset) = (self.id, entry.counter, std::mem::take(&mut self.is_reset));
+        if is_reset {
+            self.recovery.take_if(|it| it.resume(counter, at, court));
+        }
+        let density = court.either(Rule::Density, Rule::LevelDensity);
+        let Some(&last) = self.deltas().next() else {
+            let doubt = (entry.unbroken_from > 0 || court.is_restart).then_some(Doubt::ColdStart);
+            if court.is_by_order() {
+                let doubt = doubt.or(is_reset.then_some(Doubt::Superseded));
+                court.tallies.check_unless(Rule::FirstValue, at, counter == 1, doubt, || {
+                    breach(id, 1, counter)
+                });
+            }
+            return true;
+        };
+        let (next, lost) = (last.counter.wrapping_add(1), entry.doubt_since(last.seq));
+        let what = || breach(id, next, counter);
+        let back = usize::try_from(-i64::from(step(last.counter, counter))).ok();
+        let twin = back.and_then(|back| self.deltas().nth(back.min(self.journal.len() + 1)));
+        let is_copy = twin.filter(|it| it.counter == counter).map(|it| it.bytes == entry.bytes);
+
+        if counter == next || last.counter == u32::MAX && counter == 1 {
+            court.tallies.pass(density, at);
+            if court.is_by_order() {
+                court.tallies.check(Rule::CounterWrap, at, last.counter != u32::MAX, || {
+                    breach(id, "a new era before the counter overflows", counter)
+                });
+            }
+        } else if is_copy == Some(true) {
+            court.is_by_order().then(|| court.tallies.pass(Rule::DivergentDelta, at));
+            return false;
+        } else if counter == 1 && last.counter > 1 {
+            let rule = court.either(Rule::CounterRestart, Rule::LevelCounterRestart);
+            court.tallies.check_unless(rule, at, false, lost, what);
+        } else if is_copy.is_some() && !is_reset {
+            let rule = court.either(Rule::DivergentDelta, Rule::LevelDensity);
+            court.tallies.check_unless(rule, at, false, lost, || {
+                breach(id, format_args!("the delta that was number {counter}"), "a different one")
+            });
+            self.forget_book(court);
+            self.floor = at.seq.saturating_add(1);
+            return false;
+        } else {
+            // After a reset, the recovery snapshot says where the counter stands.
+            let doubt = lost.or(is_reset.then_some(Doubt::Superseded));
+            court.tallies.check_unless(density, at, false, doubt, what);
+        }
+        if back.is_some() && !is_reset {
+            // The journal has to count upwards.
+            self.forget_book(court);
+            self.floor = at.seq;
+        }
+        true
+    }
+
+    fn clear(&mut self, why: Doubt) {
+        self.spoiled = self.whole_from.take().map(|_| why).or(self.spoiled);
+        (self.applied, self.mismatches) = (None, 0);
+        self.orders.clear();
+        self.levels = Levels::default();
+    }
+
+    pub fn forget_book(&mut self, court: &mut Court<'_>) {
+        self.apply_first(self.journal.len(), court);
+        self.clear(Doubt::Untrusted);
+    }
+
+    /// Moves the book on by the journal's first `count` deltas.
+    pub fn apply_first(&mut self, count: usize, court: &mut Court<'_>) {
+        for _ in 0..count {
+            let Some(entry) = self.journal.pop_front() else { break };
+            if self.applied.is_some_and(|applied| step(applied, entry.counter) != 1) {
+                let since = self.settled.map_or(0, |it| it.seq);
+                self.clear(entry.doubt_since(since).unwrap_or(Doubt::Untrusted));
+            }
+            let is_sound = match court.is_by_order() {
+                true => {
+                    self.orders.apply(&entry, self.id, self.whole_from.ok_or(self.doubt()), court)
+                }
+                false => self.whole_from.is_none() || self.levels.apply(&entry),
+            };
+            if !is_sound {
+                self.clear(Doubt::Untrusted);
+            }
+            (self.applied, self.settled) = (Some(entry.counter), Some(entry));
+        }
+    }
+
+    /// Why the book is not whole.
+    fn doubt(&self) -> Doubt {
+        self.spoiled.unwrap_or(Doubt::ColdStart)
+    }
+
+    pub fn reset(&mut self, anchor: u64, at: &At, court: &mut Court<'_>) {
+        self.forget_book(court);
+        (self.floor, self.reset_seq, self.is_reset) = (at.seq.min(anchor), Some(at.seq), true);
+        let recovery = court.is_by_order().then(|| Box::new(Recovery::new(self.id, anchor, at)));
+        std::mem::replace(&mut self.recovery, recovery)
+            .inspect(|it| it.give_up(Doubt::Superseded, court));
+    }
+
+    pub fn begin_snapshot(&mut self, it: SnapshotBegin<'_>, at: &At, court: &mut Court<'_>) {
+        let (id, anchor, snapshot_id) = (self.id, it.anchor_seq(), it.snapshot_id());
+        let earlier = self.snapshot.replace((anchor, snapshot_id, at.seq));
+        match earlier {
+            _ if !court.is_by_order() => {}
+            None => {
+                court.tallies.doubt(Rule::AnchorOrder, at, Doubt::ColdStart);
+                court.tallies.doubt(Rule::SnapshotIdOrder, at, Doubt::ColdStart);
+            }
+            Some((last_anchor, last_id, seq)) => {
+                let (lost, tallies) = (court.run(Snapshot).doubt_since(seq), &mut *court.tallies);
+                tallies.pass(Rule::RepeatSnapshot, at);
+                tallies.check_unless(Rule::AnchorOrder, at, anchor >= last_anchor, lost, || {
+                    breach(id, format_args!("{last_anchor} or more"), anchor)
+                });
+                tallies.check_unless(
+                    Rule::SnapshotIdOrder,
+                    at,
+                    step(last_id, snapshot_id) > 0,
+                    lost,
+                    || breach(id, format_args!("more than {last_id}"), snapshot_id),
+                );
+            }
+        }
+    }
+
+    /// Whether the snapshot is certainly one of the rotation, and not a reset's.
+    pub fn is_regular(&self, group: &Group, court: &Court<'_>) -> bool {
+        let is_recovery = self.recovery.as_ref().is_some_and(|it| it.awaits_snapshot());
+        !is_recovery
+            && self.reset_seq < Some(group.anchor)
+            && court.run(Mktdata).from <= group.anchor
+    }
+
+    /// `anchor` is how the check of its anchor ended.
+    pub fn snapshot(&mut self, group: Group, anchor: Outcome, court: &mut Court<'_>) {
+        let (rule, at) = (court.audit_rule(), group.end);
+        let is_recovery = self.recovery.as_ref().is_some_and(|it| it.awaits_snapshot())
+            || self.reset_seq == Some(group.anchor);
+        self.recovery.take_if(|it| it.snapshot(&group, court));
+        let doubt = match anchor {
+            Outcome::Unverifiable(why) => Some(why),
+            _ if anchor == Outcome::Violation || group.anchor < self.floor => {
+                Some(Doubt::Superseded)
+            }
+            _ => None,
+        };
+        if let Some(why) = doubt {
+            court
+                .is_by_order()
+                .then(|| court.tallies.doubt(Rule::SnapshotCounter, &group.begin, why));
+            return court.tallies.doubt(rule, &at, why);
+        }
+        let is_honest = is_recovery || self.judge_snapshot_counter(&group, court);
+        let included = self.journal.partition_point(|it| step(it.counter, group.counter) >= 0);
+        let is_behind = self.applied.is_some_and(|applied| step(applied, group.counter) < 0);
+        let unusable = match group.flaw {
+            None if !is_honest => {
+                Some(if court.is_by_order() { Doubt::Superseded } else { Doubt::Pending })
+            }
+            None if is_behind => Some(Doubt::Overflow),
+            flaw => flaw,
+        };
+        if let Some(why) = unusable {
+            return court.tallies.doubt(rule, &at, why);
+        }
+        self.apply_first(included, court);
+        self.audit(group, is_recovery, court);
+    }
+
+    /// Returns whether the book can be lined up by the snapshot's counter.
+    fn judge_snapshot_counter(&self, group: &Group, court: &mut Court<'_>) -> bool {
+        let (anchor, counter, run) = (group.anchor, group.counter, *court.run(Mktdata));
+        let cut = self.journal.partition_point(|it| it.seq <= anchor);
+        let before = self.deltas().nth(self.journal.len() - cut).filter(|it| it.seq <= anchor);
+        let after = self.journal.get(cut);
+        // With no delta before it, the counter is 0 only if the era was seen from its start.
+        let (last, since) = before.map_or((0, 0), |it| (it.counter, it.seq));
+        let doubt = match before {
+            Some(_) => after.map_or(run.doubt_since(since), |it| it.doubt_since(since)),
+            None if self.settled.is_some() => Some(Doubt::Overflow),
+            None => (run.from > 0 || court.is_restart).then_some(Doubt::ColdStart),
+        };
+        // A publisher may anchor at the datagram that it has yet to send.
+        let is_early = self
+            .deltas()
+            .skip(self.journal.len() - cut)
+            .take_while(|it| it.seq == anchor)
+            .any(|it| it.counter == counter.wrapping_add(1));
+        let holds = counter == last
+            || is_early
+            || after.is_some_and(|it| it.counter == counter.wrapping_add(1));
+        // Loss can hide deltas, but it cannot invent them.
+        let doubt = doubt.filter(|_| before.is_none() || step(last, counter) > 0);
+        if court.is_by_order() {
+            let what = || breach(self.id, last, counter);
+            court.tallies.check_unless(Rule::SnapshotCounter, &group.begin, holds, doubt, what);
+            return holds || doubt.is_some();
+        }
+        holds
+            || doubt.is_some()
+            || self.deltas().next().is_some_and(|it| step(counter, it.counter) >= 0)
+    }
+
+    /// Compares the book with the snapshot, and then takes the snapshot as the book.
+    fn audit(&mut self, mut group: Group, is_recovery: bool, court: &mut Court<'_>) {
+        let (rule, at, id) = (court.audit_rule(), group.end, self.id);
+        let is_level = self.applied == Some(group.counter);
+        let whole_from = self.whole_from.filter(|_| is_level);
+        let difference = whole_from.and_then(|_| match court.is_by_order() {
+            true => self.orders.difference(&group.orders),
+            false => self.levels.difference(&group.levels),
+        });
+        // The first delta after the anchor knows the gaps up to it, and no later ones.
+        let unbroken_from =
+            self.journal.front().map_or(court.run(Mktdata).from, |it| it.unbroken_from);
+        let outcome = match (whole_from, &difference) {
+            (None, _) if is_recovery => Outcome::Na,
+            (None, _) if self.whole_from.is_some() => Outcome::Unverifiable(Doubt::Loss),
+            (None, _) => Outcome::Unverifiable(self.doubt()),
+            (Some(_), None) => Outcome::Pass,
+            (Some(from), Some(_)) if unbroken_from > from => Outcome::Unverifiable(Doubt::Loss),
+            _ if court.is_by_order() && self.mismatches + 1 < court.options.confirm_cycles => {
+                Outcome::Suspected
+            }
+            _ => Outcome::Violation,
+        };
+        court.tallies.record(rule, &at, outcome, || {
+            let (expected, found) = difference.unwrap_or_default();
+            breach(id, format_args!("{expected}, from the deltas"), found)
+        });
+        if outcome == Outcome::Suspected {
+            // The book stays as the deltas made it, to see whether the next snapshot differs too.
+            self.mismatches += 1;
+            return;
+        }
+        if is_level {
+            group.orders.inherit(&mut self.orders);
+        }
+        (self.orders, self.levels) = (group.orders, group.levels.into_book());
+        (self.applied, self.mismatches) = (Some(group.counter), 0);
+        self.whole_from = Some(group.anchor.saturating_add(1));
+    }
+
+    /// Applies what arrived before `until_ns`. `batches` is how many have closed.
+    pub fn sweep(&mut self, until_ns: u64, batches: u32, court: &mut Court<'_>) {
+        self.apply_first(
+            self.journal.iter().take_while(|it| it.recv_ns <= until_ns).count(),
+            court,
+        );
+        if self.journal.is_empty() {
+            self.journal.shrink_to(4);
+            self.orders.close_batches(batches, court.run(Mktdata).from, self.id, court);
+        }
+        self.recovery.take_if(|it| it.is_missed(court));
+    }
+
+    pub fn finish(&mut self, court: &mut Court<'_>) {
+        self.apply_first(self.journal.len(), court);
+        self.recovery.take().inspect(|it| it.give_up(Doubt::Truncated, court));
+    }
+}

@@ -1,0 +1,304 @@
+//! The rules of the two feeds that have books.
+//!
+//! A snapshot may arrive well before or after the deltas that it includes. So an instrument's book
+//! trails its deltas, which wait in a journal, and a snapshot waits until mktdata has passed its
+//! anchor. The two then meet at the snapshot's own counter.
+
+mod group;
+mod instrument;
+mod levels;
+mod orders;
+mod recovery;
+mod rotation;
+
+use std::collections::VecDeque;
+
+use dz_wire::PortRole::{Mktdata, Snapshot};
+use dz_wire::message::{BatchBoundary, Message, Messages, Trade};
+use dz_wire::{Feed, SECOND};
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::era::Court;
+use super::refdata::Refdata;
+use super::tally::{At, Doubt, Outcome, breach};
+use super::{INSTRUMENTS_MAX, Rule};
+use crate::loss::GAP_OPEN_NS;
+use crate::market::sorted;
+use group::{Group, Groups};
+use instrument::Instrument;
+use rotation::Rotation;
+
+/// How long a delta waits for a snapshot from before it, and a snapshot for its deltas.
+const PATIENCE_NS: u64 = 30 * SECOND;
+/// Deltas of one channel in journals. Past this, the older half is applied.
+const JOURNALLED_MAX: usize = 1 << 19;
+/// Snapshots of one channel that wait, each counted with its records.
+const PENDING_MAX: usize = 1 << 20;
+/// A snapshot may overtake this many mktdata datagrams inside the publisher, or for this long.
+const SEND_QUEUE: (u64, u64) = (8, SECOND / 10);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Depth {
+    /// In the order that they were first seen, so that sweeps are repeatable.
+    instruments: Vec<Instrument>,
+    #[serde(serialize_with = "sorted")]
+    index: HashMap<u32, usize>,
+    journalled: usize,
+    groups: Groups,
+    pending: VecDeque<Group>,
+    pending_records: usize,
+    rotation: Rotation,
+    /// How many batches have closed, and the latest one's id and datagram.
+    batches: (u32, Option<(u32, u64)>),
+    /// The latest Manifest Seq, and whether the books have been pruned to its set.
+    manifest: Option<(u16, bool)>,
+}
+
+impl Court<'_> {
+    /// The same rule has an id of its own on each feed.
+    #[inline]
+    fn either(&self, by_order: Rule, by_price: Rule) -> Rule {
+        if self.is_by_order() { by_order } else { by_price }
+    }
+
+    #[inline]
+    fn is_by_order(&self) -> bool {
+        self.feed == Feed::MarketByOrder
+    }
+
+    fn audit_rule(&self) -> Rule {
+        self.either(Rule::OrdersAudit, Rule::LevelsAudit)
+    }
+}
+
+impl Depth {
+    #[inline]
+    fn instrument(&mut self, id: u32) -> Option<&mut Instrument> {
+        let index = match self.index.get(&id) {
+            Some(index) => *index,
+            None if self.instruments.len() == INSTRUMENTS_MAX => return None,
+            None => {
+                self.index.insert(id, self.instruments.len());
+                self.instruments.push(Instrument::new(id));
+                self.instruments.len() - 1
+            }
+        };
+        Some(&mut self.instruments[index])
+    }
+
+    /// `bytes` is the message, and `payload` its datagram.
+    #[inline(always)]
+    pub fn message(
+        &mut self,
+        message: Message<'_>,
+        (bytes, payload): (&[u8], &[u8]),
+        refdata: &Refdata,
+        at: &At,
+        court: &mut Court<'_>,
+    ) {
+        let (id, counter) = match message {
+            Message::LevelUpdate(it) => (it.instrument_id(), it.instrument_seq()),
+            Message::BookClear(it) => (it.instrument_id(), it.instrument_seq()),
+            Message::OrderCancel(it) => (it.instrument_id(), it.instrument_seq()),
+            Message::OrderAdd(it) => {
+                refdata.bounded(Rule::AddPriceBound, it.instrument_id(), it.price(), at, court);
+                (it.instrument_id(), it.instrument_seq())
+            }
+            Message::OrderExecute(it) => {
+                refdata.bounded(Rule::FillPriceBound, it.instrument_id(), it.price(), at, court);
+                self.instrument(it.instrument_id()).map(|own| own.trades.fill(it.trade_id(), at));
+                (it.instrument_id(), it.instrument_seq())
+            }
+            Message::SnapshotLevel(it) => return self.groups.level(it, at, court),
+            Message::SnapshotOrder(it) => return self.groups.order(it, refdata, at, court),
+            _ => return self.other(message, payload, at, court),
+        };
+        let batches = self.batches.0;
+        let Some(instrument) = self.instrument(id) else {
+            return court.tallies.doubt(
+                court.either(Rule::Density, Rule::LevelDensity),
+                at,
+                Doubt::Overflow,
+            );
+        };
+        instrument.delta(counter, bytes, batches, at, court);
+        self.journalled += 1;
+        if self.journalled > JOURNALLED_MAX {
+            self.shed(court);
+        }
+    }
+
+    fn other(&mut self, message: Message<'_>, payload: &[u8], at: &At, court: &mut Court<'_>) {
+        match message {
+            Message::Trade(it) if court.is_by_order() => self.trade(it, payload, at, court),
+            Message::BatchBoundary(it) if court.is_by_order() => self.batch(it, at, court),
+            Message::InstrumentReset(it) => {
+                self.instrument(it.instrument_id())
+                    .map(|own| own.reset(it.new_anchor_seq(), at, court));
+            }
+            Message::SnapshotBegin(it, depth) => {
+                let depth_bound = depth.map_or(0, |it| it.depth_bound());
+                let interrupted = self.groups.begin(it, depth_bound, at, court);
+                interrupted.into_iter().for_each(|group| self.queue(group));
+                self.instrument(it.instrument_id()).map(|own| own.begin_snapshot(it, at, court));
+            }
+            Message::SnapshotEnd(it) => {
+                self.groups.end(it, at, court).into_iter().for_each(|group| self.queue(group));
+            }
+            _ => {}
+        }
+    }
+
+    fn queue(&mut self, group: Group) {
+        self.pending_records += group.weight();
+        self.pending.push_back(group);
+    }
+
+    fn trade(&mut self, it: Trade<'_>, payload: &[u8], at: &At, court: &mut Court<'_>) {
+        let (id, trade_id) = (it.instrument_id(), it.trade_id());
+        let Some(instrument) = self.instrument(id).filter(|_| trade_id != 0) else {
+            return court.tallies.na(Rule::TradeGrouping, at);
+        };
+        let is_its_fill =
+            |other| matches!(other, Message::OrderExecute(fill) if fill.trade_id() == trade_id);
+        let holds = instrument.trades.has(trade_id)
+            || Messages::new(payload).into_iter().flatten().any(is_its_fill);
+        let doubt = instrument.trades.doubt(at, court.run(Mktdata));
+        court.tallies.check_unless(Rule::TradeGrouping, at, holds, doubt, || {
+            breach(id, format_args!("a fill of trade {trade_id}"), "none")
+        });
+    }
+
+    fn batch(&mut self, it: BatchBoundary<'_>, at: &At, court: &mut Court<'_>) {
+        let id = it.batch_id();
+        if let Some((last, seq)) = self.batches.1.replace((id, at.seq)) {
+            let run = court.run(Mktdata);
+            let is_ragged =
+                run.follows_gap && at.send_ns.saturating_sub(run.from_ns) <= GAP_OPEN_NS;
+            let outcome = match run.doubt_since(seq) {
+                // A block number that is cut to 32 bits wraps.
+                _ if id.wrapping_sub(last) as i32 >= 0 => Outcome::Pass,
+                Some(lost) => Outcome::Unverifiable(lost),
+                // The spec's checker does not count this on a port that has lost anything.
+                None if is_ragged => Outcome::Suspected,
+                None => Outcome::Violation,
+            };
+            court.tallies.record(Rule::BatchOrder, at, outcome, || {
+                breach(None, format_args!("{last} or more"), id)
+            });
+        }
+        self.batches.0 = self.batches.0.wrapping_add(1);
+    }
+
+    /// `journalled` only rises, so this first finds how many there really are.
+    #[cold]
+    fn shed(&mut self, court: &mut Court<'_>) {
+        let count = |all: &[Instrument]| all.iter().map(Instrument::journalled).sum();
+        self.journalled = count(&self.instruments);
+        if self.journalled > JOURNALLED_MAX / 4 * 3 {
+            self.instruments
+                .iter_mut()
+                .for_each(|it| it.apply_first(it.journalled().div_ceil(2), court));
+            self.journalled = count(&self.instruments);
+        }
+    }
+
+    pub fn after_summary(&mut self, refdata: &Refdata, court: &mut Court<'_>) {
+        // A book that is delisted goes with no cancels.
+        if let Some(seq) = refdata.manifest.map(|it| it.seq) {
+            let (known, is_pruned) = self.manifest.get_or_insert((seq, true));
+            let is_next = *is_pruned && seq == known.wrapping_add(1);
+            let missed_a_set = seq != *known && !is_next;
+            (*is_pruned, *known) = (*is_pruned && seq == *known, seq);
+            let set = if *is_pruned { None } else { refdata.set() };
+            *is_pruned |= set.is_some();
+            if missed_a_set || set.is_some() {
+                let kept = set.filter(|_| !missed_a_set).unwrap_or_default();
+                self.instruments
+                    .iter_mut()
+                    .filter(|it| !kept.contains(&it.id))
+                    .for_each(|it| it.forget_book(court));
+            }
+        }
+        if court.is_by_order() {
+            self.rotation.judge(refdata, court);
+        }
+    }
+
+    #[inline]
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Judges the snapshots that mktdata has caught up with, and those that arrived before `until_ns`.
+    pub fn settle(&mut self, until_ns: Option<u64>, court: &mut Court<'_>) {
+        while let Some(group) = self.pending.front() {
+            let (run, begin) = (*court.run(Mktdata), group.begin);
+            let is_overdue =
+                until_ns >= Some(group.end.recv_ns) || self.pending_records > PENDING_MAX;
+            let anchor = match run.latest {
+                _ if run.has_reached(group.awaited_seq()) => Outcome::Pass,
+                Some(latest) if is_beyond(group.anchor, &begin, &latest) => Outcome::Violation,
+                _ if !is_overdue => return,
+                Some(_) => Outcome::Unverifiable(Doubt::Pending),
+                None => Outcome::Unverifiable(Doubt::ColdStart),
+            };
+            let Some(group) = self.pending.pop_front() else { return };
+            self.pending_records -= group.weight();
+            let Some(instrument) = self.instrument(group.instrument_id) else {
+                court.tallies.doubt(court.audit_rule(), &group.end, Doubt::Overflow);
+                continue;
+            };
+            if group.interrupter.is_some() {
+                group.judge_interruption(instrument.reset_seq, court);
+                continue;
+            }
+            if court.is_by_order() {
+                court.tallies.record(Rule::AnchorExists, &begin, anchor, || {
+                    let latest = run.latest.unwrap_or_default().seq;
+                    breach(group.instrument_id, format_args!("at most {latest}"), group.anchor)
+                });
+            }
+            let (id, is_regular) = (group.instrument_id, instrument.is_regular(&group, court));
+            instrument.snapshot(group, anchor, court);
+            self.rotation.snapshot(id, is_regular && anchor == Outcome::Pass, &begin, court);
+        }
+    }
+
+    pub fn sweep(&mut self, now_ns: u64, court: &mut Court<'_>) {
+        let until_ns = now_ns.saturating_sub(PATIENCE_NS);
+        self.groups.check_run(court);
+        self.settle(Some(until_ns), court);
+        // Whatever a snapshot in hand is of must not move on.
+        let in_hand = self.pending.iter().map(|it| it.instrument_id).chain(self.groups.open_id());
+        let in_hand: foldhash::HashSet<_> = in_hand.collect();
+        for instrument in self.instruments.iter_mut().filter(|it| !in_hand.contains(&it.id)) {
+            instrument.sweep(until_ns, self.batches.0, court);
+        }
+    }
+
+    pub fn finish(&mut self, refdata: &Refdata, court: &mut Court<'_>) {
+        let cut_short = self.groups.finish(court);
+        self.settle(Some(u64::MAX), court);
+        for instrument in &mut self.instruments {
+            if cut_short != Some(instrument.id) {
+                instrument.sweep(u64::MAX, self.batches.0, court);
+            }
+            instrument.finish(court);
+        }
+        if court.is_by_order() && court.run(Snapshot).latest.is_some() {
+            self.rotation.finish(refdata, court);
+        }
+    }
+}
+
+/// Whether `latest`, of mktdata, proves that its port had not reached `anchor` by `begin`.
+fn is_beyond(anchor: u64, begin: &At, latest: &At) -> bool {
+    let short_by = anchor.saturating_sub(latest.seq);
+    match latest.send_ns.checked_sub(begin.send_ns) {
+        Some(later_ns @ 1..) => short_by > SEND_QUEUE.0 || short_by > 1 && later_ns > SEND_QUEUE.1,
+        // No publisher sends a datagram a nanosecond, even on a clock that ticks by the second.
+        _ => short_by > (begin.send_ns - latest.send_ns).saturating_add(SECOND),
+    }
+}
