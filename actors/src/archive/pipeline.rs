@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dz_runtime::{Context, Inbox};
 use dz_storage::DEFAULT_LEVEL;
-use dz_storage::staging::{Listing, Pending, Stage};
+use dz_storage::staging::{Listing, Pending, Published, Stage};
 
 use super::{Archive, FeedArchive, Job};
 use crate::lock;
@@ -92,17 +92,13 @@ fn publish_ready(archive: &Archive, index: usize) -> io::Result<usize> {
     for Pending { segment, stage, .. } in Listing::of(&feed.dirs.staging)?.pending {
         let claim = (stage == Stage::Hashed).then(|| archive.claim(Job { feed: index, segment }));
         let Some(_claim) = claim.flatten() else { break };
-        let manifest = feed.dirs.publish(segment)?;
-        if manifest.recovered {
-            let (spec, name) = (&feed.spec, manifest.stem().object_name());
-            tracing::warn!(
-                "feed {spec}: recovered {} datagrams into {name}",
-                manifest.datagram_count
-            );
+        let Published { name, holds: (held, what), recovered } = feed.dirs.release(segment)?;
+        if recovered {
+            tracing::warn!("feed {}: recovered {held} {what} into {name}", feed.spec);
         }
         let mut report = lock(&feed.report);
         report.published += 1;
-        report.recovered += u64::from(manifest.recovered);
+        report.recovered += u64::from(recovered);
         count += 1;
     }
     Ok(count)

@@ -15,7 +15,7 @@ use crate::capture::{self, Now};
 use crate::{Placement, Settings};
 
 /// What is still uncompressed after this is left to the next run.
-const SHUTDOWN_LIMIT: Duration = Duration::from_secs(29);
+pub(crate) const SHUTDOWN_LIMIT: Duration = Duration::from_secs(29);
 
 impl Recorder {
     /// Archive mode. Returns once every feed whose device is up is being captured.
@@ -85,22 +85,7 @@ impl Recorder {
         placement: &Placement,
         archive: &Arc<Archive>,
     ) -> anyhow::Result<()> {
-        let placed = |name: &str| ActorSpec::new(name, &placement.archive_cpus);
-        let heavy = |name: &str| ActorSpec { gives_way: placement.shares_a_cpu(), ..placed(name) };
-        let (mut rotator, compressors) = (Rotator::new(archive.clone()), placement.compressors());
-        type Step = Box<dyn FnMut(&Archive, &Context) + Send>;
-        let mut actors: Vec<(Stage, ActorSpec, Step)> = vec![
-            (Stage::Cutting, placed("rotator"), Box::new(move |_, context| rotator.run(context))),
-            (Stage::Pipeline, heavy("hasher"), Box::new(archive::hash)),
-            (Stage::Pipeline, placed("manifest"), Box::new(archive::publish)),
-        ];
-        for index in 0..compressors {
-            let step = move |archive: &Archive, context: &Context| {
-                archive::compress(archive, compressors, context)
-            };
-            actors.push((Stage::Pipeline, heavy(&format!("compressor-{index}")), Box::new(step)));
-        }
-        actors.into_iter().try_for_each(|(stage, spec, mut step)| {
+        archive_actors(placement, archive).into_iter().try_for_each(|(stage, spec, mut step)| {
             let archive = archive.clone();
             self.spawn(stage, spec, move |_, context| {
                 step(&archive, context);
@@ -108,6 +93,30 @@ impl Recorder {
             })
         })
     }
+}
+
+type Step = Box<dyn FnMut(&Archive, &Context) + Send>;
+
+/// Those that take a sealed segment of either kind to a published object.
+pub(crate) fn archive_actors(
+    placement: &Placement,
+    archive: &Arc<Archive>,
+) -> Vec<(Stage, ActorSpec, Step)> {
+    let placed = |name: &str| ActorSpec::new(name, &placement.archive_cpus);
+    let heavy = |name: &str| ActorSpec { gives_way: placement.shares_a_cpu(), ..placed(name) };
+    let (mut rotator, compressors) = (Rotator::new(archive.clone()), placement.compressors());
+    let mut actors: Vec<(Stage, ActorSpec, Step)> = vec![
+        (Stage::Cutting, placed("rotator"), Box::new(move |_, context| rotator.run(context))),
+        (Stage::Pipeline, heavy("hasher"), Box::new(archive::hash)),
+        (Stage::Pipeline, placed("manifest"), Box::new(archive::publish)),
+    ];
+    for index in 0..compressors {
+        let step = move |archive: &Archive, context: &Context| {
+            archive::compress(archive, compressors, context)
+        };
+        actors.push((Stage::Pipeline, heavy(&format!("compressor-{index}")), Box::new(step)));
+    }
+    actors
 }
 
 /// Called as each stage after capture is stopped. Returns how long shutdown may take.

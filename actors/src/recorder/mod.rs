@@ -24,7 +24,7 @@ const CAPTURE_SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
 
 /// The order in which actors are stopped.
 #[derive(Clone, Copy)]
-enum Stage {
+pub(crate) enum Stage {
     Link,
     Capture,
     /// The rotator, or the derivers.
