@@ -1,5 +1,6 @@
 //! What is shipped around the binaries: the package, the units, the dashboards and the manual.
 
+mod limits;
 mod manual;
 mod monitoring;
 mod package;
