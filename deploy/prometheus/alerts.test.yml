@@ -262,3 +262,22 @@ tests:
         exp_samples:
           - {labels: '{alertname="DzLoaderFailing", site="ams"}', value: 1}
           - {labels: '{alertname="DzObjectDamaged", site="fra"}', value: 1}
+
+  - name: judging that lags and then misses an object, but not one that has to try again
+    interval: 1m
+    input_series:
+      - {series: 'dz_recorder_archive_retention_seconds{site="ams"}', values: 3600x70}
+      - {series: 'dz_recorder_archive_disk_bytes{site="ams"}', values: 1000x70}
+      - {series: 'dz_recorder_archive_budget_bytes{site="ams"}', values: 1000x70}
+      - {series: 'dz_loader_conformance_oldest_unjudged_age_seconds{site="ams"}', values: 0+60x60 3600x10}
+      - {series: 'dz_loader_conformance_refused_total{site="ams", reason="failed"}', values: 0+1x70}
+      - {series: 'dz_loader_conformance_refused_total{site="ams", reason="evicted"}', values: 0x60 1x10}
+    promql_expr_test:
+      - eval_time: 30m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 65m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="DzJudgingLagging", site="ams"}', value: 1}
+          - {labels: '{alertname="DzNotJudged", site="ams"}', value: 1}

@@ -190,3 +190,21 @@ groups:
         annotations:
           summary: "{{ $labels.site }}/{{ $labels.recorder }}: an object cannot be loaded ({{ $labels.kind }})"
           runbook: docs/runbook.md#dzobjectdamaged
+
+      - alert: DzJudgingLagging
+        expr: >
+          max by (site, recorder) (dz_loader_conformance_oldest_unjudged_age_seconds)
+          / dz:retention_seconds > 0.5
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.site }}/{{ $labels.recorder }}: conformance is behind by {{ $value | humanizePercentage }} of the retention"
+          runbook: docs/runbook.md#dzjudginglagging
+
+      # A failed attempt is made again, and shows as lag.
+      - alert: DzNotJudged
+        expr: increase(dz_loader_conformance_refused_total{reason!="failed"}[15m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.site }}/{{ $labels.recorder }}: some traffic was not judged for conformance ({{ $labels.reason }})"
+          runbook: docs/runbook.md#dznotjudged

@@ -12,9 +12,10 @@ mod traffic;
 type Run = fn(&[u8]) -> usize;
 type Seeds = fn() -> Vec<Vec<u8>>;
 
-const TARGETS: [(&str, Run, Seeds); 7] = [
+const TARGETS: [(&str, Run, Seeds); 8] = [
     ("packet", traffic::packet, traffic::packet_seeds),
     ("message", traffic::message, traffic::message_seeds),
+    ("conformance", traffic::conformance, traffic::message_seeds),
     ("object", files::object, files::object_seeds),
     ("manifest", files::manifest, files::manifest_seeds),
     ("venue", files::venue, files::venue_seeds),

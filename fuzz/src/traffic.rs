@@ -2,6 +2,7 @@
 
 use std::net::SocketAddrV4;
 
+use dz_analysis::conformance::{Judge, Options};
 use dz_analysis::loss::Opening;
 use dz_analysis::{Deriver, MarketData};
 use dz_schemas::{Origin, Rows};
@@ -88,6 +89,26 @@ pub fn message(input: &[u8]) -> usize {
     assert_eq!(rows, datagrams(input).filter(|it| it.payload.len() >= HEADER_LEN).count());
     assert!(messages <= input.len() / 4);
     messages
+}
+
+/// With every rule on. A judge that is saved and read back between objects judges as one that was not.
+pub fn conformance(input: &[u8]) -> usize {
+    let (heartbeat_ns, manifest_cadence_ns, definition_cycle_ns) =
+        (Some(SECOND), Some(SECOND), Some(SECOND));
+    let timed =
+        Options { heartbeat_ns, manifest_cadence_ns, definition_cycle_ns, ..Default::default() };
+    let mut judge = Judge::new(Options { finds_roles: input.len().is_multiple_of(2), ..timed });
+    let half = datagrams(input).count() / 2;
+    datagrams(input).take(half).for_each(|it| judge.datagram(&it));
+    judge.take();
+    let restored: Judge = unpack(&pack(&judge).unwrap()).unwrap();
+    let [kept, restored] = [judge, restored].map(|mut judge| {
+        datagrams(input).skip(half).for_each(|it| judge.datagram(&it));
+        let findings = judge.finish().instances.into_iter().map(|it| format!("{:?}", it.findings));
+        findings.collect::<Vec<_>>()
+    });
+    assert_eq!(kept, restored);
+    kept.len()
 }
 
 pub fn message_seeds() -> Vec<Vec<u8>> {

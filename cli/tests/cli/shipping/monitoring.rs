@@ -142,7 +142,8 @@ fn fill(rig: &Rig, store: &Store, start_ns: u64) {
         writer.rotate().unwrap();
     }
     for site in ["ams", "fra", "nyc", "tyo"] {
-        let market = "[[market_data]]\nfeed = \"synthetic\"\nmagic = 0x445A";
+        let market = "[[market_data]]\nfeed = \"synthetic\"\nmagic = 0x445A\n\
+                      [[conformance]]\nfeed = \"synthetic\"\nverdicts = \"all\"";
         configure(rig, site, market, &store.table(&store.endpoint));
         load(rig, "--once").ok();
     }

@@ -132,5 +132,13 @@ pub fn audit(store: &Store, record: &Record, until_ns: u64) -> Vec<String> {
             wrong.push(format!("no gap is {reason}"));
         }
     }
+    let judged = store.query("SELECT uniqExact(site) FROM db.conformance_judged");
+    let violated = store.query(
+        "SELECT site, rule_id, sum(violation_count) AS times FROM db.conformance_finding_latest
+        GROUP BY site, rule_id HAVING times > 0",
+    );
+    if judged != "2" || !violated.is_empty() {
+        wrong.push(format!("{judged} sites judged conformance, and found: {violated}"));
+    }
     wrong
 }

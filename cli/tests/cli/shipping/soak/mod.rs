@@ -70,7 +70,8 @@ impl Fleet {
             let loader = format!(
                 "[loader]\nsite = \"{name}\"\nrecorder = \"r1\"\nobjects_dir = \"disk/completed\"\n\
                  ledger = \"disk/ledger.jsonl\"\npoll_interval = 1\n\
-                 [[market_data]]\nfeed = \"f1\"\nmagic = 0x4442\n{ports}{destination}"
+                 [[market_data]]\nfeed = \"f1\"\nmagic = 0x4442\n\
+                 [[conformance]]\nfeed = \"f1\"\n{ports}{destination}"
             );
             site.write("loader.toml", loader);
             let mode = if nth == INLINE { "--inline-config inline.toml" } else { "" };
