@@ -110,7 +110,7 @@ impl Era {
         let is_whole = rest.is_empty() && declared == payload.len();
         if is_whole
             && declared <= DATAGRAM_CAP
-            && count == header.message_count().into()
+            && count == usize::from(header.message_count())
             && count > 0
             && declared == wire_len as usize
         {
