@@ -372,3 +372,63 @@ CREATE TABLE IF NOT EXISTS `recorder`.conformance_judged (
 ENGINE = ReplacingMergeTree(run_ts)
 PARTITION BY toYYYYMMDD(window_start)
 ORDER BY (feed, group_addr, source_addr, channel_id, dst_port, window_start, object_key, site, recorder, rule_set_version);
+
+CREATE TABLE IF NOT EXISTS `recorder`.venue_book_top (
+    recv_ts DateTime64(9) CODEC(Delta, ZSTD),
+    observation LowCardinality(String),
+    env LowCardinality(String),
+    feed LowCardinality(String),
+    connection LowCardinality(String),
+    upstream_sid Nullable(UInt64),
+    upstream_seq Nullable(UInt64),
+    symbol LowCardinality(String),
+    price_exp Int8,
+    qty_exp Int8,
+    bid_px_raw Nullable(Int64),
+    bid_qty_raw Nullable(UInt64),
+    bid_source_count Nullable(UInt16),
+    ask_px_raw Nullable(Int64),
+    ask_qty_raw Nullable(UInt64),
+    ask_source_count Nullable(UInt16),
+    book_key UInt64,
+    message_index UInt64,
+    change_index UInt64,
+    object_key String,
+    object_sha256 String,
+    segment_seq UInt64,
+    run_ts DateTime64(9)
+)
+ENGINE = ReplacingMergeTree(run_ts)
+PARTITION BY toYYYYMMDD(recv_ts)
+ORDER BY (observation, feed, symbol, recv_ts, object_key, message_index, change_index)
+TTL toDateTime(recv_ts) + toIntervalDay(30);
+
+CREATE TABLE IF NOT EXISTS `recorder`.venue_object (
+    recv_ts_start DateTime64(9),
+    recv_ts_end DateTime64(9),
+    observation LowCardinality(String),
+    env LowCardinality(String),
+    feed LowCardinality(String),
+    object_key String,
+    object_sha256 String,
+    format_version UInt16,
+    connections Array(LowCardinality(String)),
+    message_count UInt64,
+    refused_count UInt64,
+    refusals Array(Tuple(String, UInt64)),
+    event_count UInt64,
+    unpriced_count UInt64,
+    unknown_instrument_count UInt64,
+    desync_count UInt64,
+    unattributed_count UInt64,
+    book_top_count UInt64,
+    instrument_count UInt32,
+    segment_seq UInt64,
+    run_ts DateTime64(9),
+    unanchored_count UInt64,
+    continuation UInt8,
+    lost_count UInt64
+)
+ENGINE = ReplacingMergeTree(run_ts)
+PARTITION BY toYYYYMMDD(recv_ts_start)
+ORDER BY (observation, feed, object_key, object_sha256);

@@ -237,3 +237,26 @@ impl Field for Vec<(PortRole, Ipv4Addr, u16)> {
         }
     }
 }
+
+impl Field for Vec<Arc<str>> {
+    const TYPE: Type = Type::List(&[("element", Type::Label)]);
+
+    fn push(&self, column: &mut Column) {
+        column.numbers.push(self.len() as u64);
+        column.fields.resize_with(1, Default::default);
+        self.iter().for_each(|value| value.push(&mut column.fields[0]));
+    }
+}
+
+impl Field for Vec<(&str, u64)> {
+    const TYPE: Type = Type::List(&[("reason", Type::Text), ("count", u64::TYPE)]);
+
+    fn push(&self, column: &mut Column) {
+        column.numbers.push(self.len() as u64);
+        column.fields.resize_with(2, Default::default);
+        for (reason, count) in self {
+            reason.push(&mut column.fields[0]);
+            count.push(&mut column.fields[1]);
+        }
+    }
+}

@@ -2,15 +2,17 @@
 
 use std::fmt::Write;
 
+use crate::plan::Existing;
 use crate::{ColumnSpec, TABLES, Table, Type, Version};
 
 /// The column that marks a retraction. Reading with `FINAL` leaves such rows out.
 pub const RETRACTED: &str = "retracted";
-const VIEWS: [&str; 4] = [
+const VIEWS: [&str; 5] = [
     include_str!("../sql/conformance.sql"),
     include_str!("../sql/eras.sql"),
     include_str!("../sql/cross_site.sql"),
     include_str!("../sql/races.sql"),
+    include_str!("../sql/venue.sql"),
 ];
 
 /// Where the schema goes.
@@ -145,11 +147,15 @@ impl Target {
         sql
     }
 
-    /// All of a channel's rows go to one shard, where those that share a key can meet.
+    /// All of a channel's or a venue's rows go to one shard, where those that share a key can meet.
     pub(crate) fn create_distributed(&self, table: &Table) -> Option<String> {
         let (cluster, stored) = (literal(self.cluster.as_ref()?), self.stored_name(table));
+        let shard = match table.columns.iter().any(|it| it.name == "source_addr") {
+            true => "source_addr, channel_id",
+            false => "observation, feed",
+        };
         Some(format!(
-            "CREATE OR REPLACE TABLE {}{} AS {}\nENGINE = Distributed({cluster}, {}, '{stored}', cityHash64(source_addr, channel_id))",
+            "CREATE OR REPLACE TABLE {}{} AS {}\nENGINE = Distributed({cluster}, {}, '{stored}', cityHash64({shard}))",
             self.name(table.name),
             self.on_cluster(),
             self.name(&stored),
@@ -167,6 +173,12 @@ impl Target {
                 self.on_cluster()
             )
         })
+    }
+
+    /// The first recorder's race view, which `feed_race` replaces.
+    pub(crate) fn drop_retired(&self, existing: &[Existing]) -> Option<String> {
+        let view = existing.iter().find(|it| it.name == "venue_book_top_race")?;
+        Some(format!("DROP VIEW IF EXISTS {}{}", self.name(&view.name), self.on_cluster()))
     }
 
     /// An insert-only account and a reader. The passwords are the query parameters

@@ -11,15 +11,17 @@ mod market;
 pub mod plan;
 mod table;
 mod transport;
+mod venue;
 
 pub use column::{Addr, Column, Field, Time, Type};
 pub use conformance::{FindingRow, JudgedRow};
 pub use market::{BookTopRow, EventRow, InstrumentRow, Uncertainty};
 pub use table::{ColumnSpec, Derivation, Origin, Row, Rows, Table, Version};
 pub use transport::{CoverageRow, DatagramRow, EraRow, GapRow, Reason, RunRow, Verdict};
+pub use venue::{VenueBookTopRow, VenueObjectRow};
 
-/// Every table that rows are written to, in the order that they are posted. Coverage and
-/// `conformance_judged` each say that the object's rows before them are there.
+/// Every table that rows are written to, in the order that they are posted. Coverage,
+/// `conformance_judged` and `venue_object` each say that the object's rows before them are there.
 pub const TABLES: &[&Table] = &[
     InstrumentRow::TABLE,
     EventRow::TABLE,
@@ -31,6 +33,8 @@ pub const TABLES: &[&Table] = &[
     CoverageRow::TABLE,
     FindingRow::TABLE,
     JudgedRow::TABLE,
+    VenueBookTopRow::TABLE,
+    VenueObjectRow::TABLE,
 ];
 
 /// Those that loading needs. A database that lacks only the others can still be loaded.
@@ -40,3 +44,5 @@ pub const LOADED_TABLES: &[&Table] = TABLES.split_at(8).0;
 pub const TRANSPORT_TABLES: &[&Table] = LOADED_TABLES.split_at(3).1;
 
 pub const CONFORMANCE_TABLES: &[&Table] = &[FindingRow::TABLE, JudgedRow::TABLE];
+
+pub const VENUE_TABLES: &[&Table] = &[VenueBookTopRow::TABLE, VenueObjectRow::TABLE];

@@ -134,6 +134,7 @@ pub fn plan(target: &Target, existing: &[Existing]) -> Result<Vec<String>, Strin
         sql.extend(target.create_distributed(table));
     }
     sql.extend(target.create_views());
+    sql.extend(target.drop_retired(existing));
     Ok(sql)
 }
 

@@ -10,8 +10,12 @@ pub(super) fn encode(rows: &Rows, out: &mut Vec<u8>) {
     varint(out, rows.specs().count() + usize::from(rows.retracted));
     varint(out, rows.len);
     for (spec, column) in rows.specs() {
-        // The server turns a dictionary into plain strings where the table has those.
-        let kind = if spec.kind == Type::Text { Type::Label } else { spec.kind };
+        // The server turns a dictionary into plain strings where the table has those, and back.
+        let kind = match spec.kind {
+            Type::Text => Type::Label,
+            Type::List([(_, Type::Label)]) => Type::List(&[("element", Type::Text)]),
+            kind => kind,
+        };
         string(out, spec.name);
         string(out, &ColumnSpec { kind, ..*spec }.sql_type());
         match kind {
