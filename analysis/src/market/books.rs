@@ -14,6 +14,10 @@ pub struct Books<L = ()> {
 }
 
 impl<L: Listener> Books<L> {
+    pub fn new(listener: L) -> Self {
+        Self { market: MarketFold::default(), listener, loss: LossFold::default() }
+    }
+
     /// Call before each object's first datagram.
     pub fn open(&mut self, opening: &Opening) {
         self.loss.findings = Default::default();

@@ -129,6 +129,7 @@ impl Channel {
     }
 
     fn end_era<L: Listener>(&mut self, first: Arrival, to: &mut Context<'_, L>) {
+        to.listener.unseen(self);
         self.latest.1 = self.latest.1.max(first.recv_ns);
         let mut ids: Vec<_> = self.books.keys().copied().collect();
         ids.sort_unstable();
@@ -149,6 +150,7 @@ impl Channel {
         at: Arrival,
         to: &mut Context<'_, L>,
     ) {
+        to.listener.unseen(self);
         let mut believed = std::mem::take(&mut self.believed);
         believed.sort_unstable();
         believed.dedup();
@@ -194,6 +196,9 @@ impl Channel {
             Place::After(from, to_seq) => self.lose_numbers((from, to_seq), it, to),
             Place::First if it.seq > 0 => self.lose_numbers((0, it.seq - 1), it, to),
             _ => {}
+        }
+        if place != Place::Late {
+            to.listener.datagram(self, it, payload);
         }
         let mut unread = None;
         match Messages::new(payload) {
@@ -330,14 +335,8 @@ impl Channel {
             return to.listener.refuse(Refusal::TooManyInstruments);
         }
         let delta = match message {
-            Message::LevelUpdate(m) => Some((
-                m.instrument_seq(),
-                Delta::Level { side: m.side(), price: m.price(), quantity: m.quantity() },
-            )),
-            Message::BookClear(m) => Some((
-                m.instrument_seq(),
-                Delta::Clear { side: m.side(), from: (m.scope() == 1).then(|| m.from_price()) },
-            )),
+            Message::LevelUpdate(m) => Some((m.instrument_seq(), m.into())),
+            Message::BookClear(m) => Some((m.instrument_seq(), m.into())),
             Message::OrderAdd(m) => Some((
                 m.instrument_seq(),
                 Delta::Add {

@@ -25,7 +25,7 @@ use channel::Context;
 pub use definitions::Statement;
 pub(crate) use ladder::Delta;
 pub use ladder::{Best, Ladder, Top, book_key, state_key};
-pub(crate) use rows::MarketRows;
+pub(crate) use rows::{MarketRows, flush};
 pub use sequencer::Arrival;
 use sequencer::Waiting;
 
@@ -109,6 +109,12 @@ pub trait Listener {
     fn instrument(&mut self, _channel: &Channel, _id: u32, _statement: &Statement) {}
 
     fn refuse(&mut self, _why: Refusal) {}
+
+    /// Each datagram that is neither a duplicate nor late, in the order sent, before its messages.
+    fn datagram(&mut self, _channel: &Channel, _arrival: &Arrival, _payload: &[u8]) {}
+
+    /// Market data may be missing between the channel's latest datagram and its next.
+    fn unseen(&mut self, _channel: &Channel) {}
 }
 
 impl Listener for () {}

@@ -22,7 +22,12 @@ pub(crate) struct MarketRows<F> {
 
 /// Emits `rows` if it holds `at_least`.
 #[inline]
-fn flush<R: Row>(rows: &mut Rows, at_least: usize, origin: &Origin, emit: &mut impl FnMut(&Rows)) {
+pub(crate) fn flush<R: Row>(
+    rows: &mut Rows,
+    at_least: usize,
+    origin: &Origin,
+    emit: &mut impl FnMut(&Rows),
+) {
     if rows.len >= at_least {
         rows.seal::<R>(origin);
         emit(rows);
