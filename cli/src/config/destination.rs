@@ -152,6 +152,11 @@ impl<'a> Destination<'a> {
 }
 
 impl ClickHouseConfig {
+    /// With the defaults for all that a command line does not set.
+    pub fn at(endpoint: String, database: String, user: String) -> Self {
+        Self { endpoint, database, user, ..Default::default() }
+    }
+
     fn check(&self, file: &Document) -> anyhow::Result<()> {
         endpoint_problem(&self.endpoint)
             .map_or(Ok(()), |why| Err(file.refuse("clickhouse.endpoint", why)))?;

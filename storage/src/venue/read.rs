@@ -31,6 +31,12 @@ pub enum Fault {
     Oversized { index: u64, len: usize },
     #[error("torn in {part}, after {read} messages: {wanted} bytes were wanted, and {found} found")]
     Torn { part: &'static str, read: u64, wanted: usize, found: usize },
+    #[error("holds no message")]
+    Empty,
+    #[error(
+        "not derived, since its listings or books are in an earlier object; give its run from the start"
+    )]
+    NeedsEarlier,
     #[error("{key} is {found}, but its manifest says {stated}")]
     Mismatch { key: &'static str, found: String, stated: String },
 }

@@ -1,13 +1,71 @@
 //! `dz-recorder venue`.
 
+mod cat;
+mod compare;
+mod record;
+#[cfg(feature = "rows")]
+mod rows;
+
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use dz_analysis::venue::{Adapter, JsonLines, Refusals};
+use dz_storage::venue::{Found, Recording};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::inputs::Problems;
+use crate::text::{number, table};
+
 /// Record, derive and compare what a venue said
-#[derive(clap::Args)]
-pub struct Args {}
+#[derive(clap::Parser)]
+#[command(after_help = "Examples:
+  venue-client | dz-recorder venue record --feed tob --out /srv/venue
+  dz-recorder venue rows /srv/venue/completed --out tables
+  dz-recorder venue compare --venue /srv/venue/completed/tob /srv/completed/tob")]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    Record(record::Args),
+    #[cfg(feature = "rows")]
+    Rows(rows::Args),
+    Compare(compare::Args),
+    Cat(cat::Args),
+}
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        anyhow::bail!("not built yet")
+        self.run_with::<JsonLines>()
     }
+
+    pub fn run_with<A>(self) -> anyhow::Result<ExitCode>
+    where
+        A: Adapter + Default + Serialize + DeserializeOwned,
+    {
+        match self.action {
+            Action::Record(args) => args.run(),
+            #[cfg(feature = "rows")]
+            Action::Rows(args) => args.run::<A>(),
+            Action::Compare(args) => args.run(A::default()),
+            Action::Cat(args) => args.run(),
+        }
+    }
+}
+
+fn find(paths: &[PathBuf], problems: &Problems) -> Vec<Recording> {
+    let Found { recordings, errors } = Found::at(paths);
+    errors.into_iter().for_each(|error| problems.add(error));
+    recordings
+}
+
+fn refusal_table(refusals: &Refusals) -> impl std::fmt::Display {
+    let rows = refusals
+        .0
+        .iter()
+        .map(|(why, (count, first))| [why.to_string(), number(*count), first.clone()]);
+    table(["reason", ">count", "the first"], rows)
 }
