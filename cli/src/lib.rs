@@ -30,6 +30,15 @@ pub fn loader_main() -> ExitCode {
     run("dz-recorder-load", option_env!("DZ_LOADER_BUILD_COMMIT").unwrap_or(COMMIT), load::Cli::run)
 }
 
+/// The commands of `dz-recorder venue`, with `A` in place of the built-in adapter. It is serialised
+/// only for `rows --state`.
+pub fn venue_main<A>(name: &'static str) -> ExitCode
+where
+    A: dz_analysis::venue::Adapter + Default + serde::Serialize + serde::de::DeserializeOwned,
+{
+    run(name, COMMIT, commands::venue::Args::run_with::<A>)
+}
+
 fn run<C: Parser>(
     name: &'static str,
     commit: &str,

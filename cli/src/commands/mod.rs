@@ -17,7 +17,7 @@ mod rows;
 mod schema;
 mod sizing;
 mod synth;
-mod venue;
+pub mod venue;
 mod verify;
 
 use std::process::ExitCode;

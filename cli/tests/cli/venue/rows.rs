@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use dz_actors::venue::Progress;
+use dz_storage::venue::Found;
 use dz_wire::Feed;
 use serde_json::{Value, json};
 
@@ -9,6 +11,10 @@ use super::world::*;
 use crate::loader::{configure, load};
 use crate::rig::store::Store;
 use crate::rig::*;
+
+#[expect(dead_code, reason = "its main is not run")]
+#[path = "../../../examples/venue_adapter.rs"]
+mod example;
 
 const LISTING: &str = r#"{"type":"listing","symbol":"A","price_exp":-2,"qty_exp":0}"#;
 
@@ -156,6 +162,21 @@ fn the_published_example_reads_with_no_manifest() {
     assert_eq!((&row["connections"], &row["refusals"]), (&json!(["ws"]), &json!([["schema", 1]])));
     rig.write("venue/a.dzus", &hex::decode(hex).unwrap()[..17]);
     rig.run(ROWS).refused(&["a.dzus: holds no message"]);
+}
+
+#[test]
+fn the_example_adapter_gives_rows() {
+    let rig = Rig::offline();
+    record(
+        &rig,
+        &said(&["T,BTC-USD,1700000000000,99.50,12,100.50,7", "T,BTC-USD,1,,,1,1", "X"]),
+        3,
+    );
+    let recording = Found::at(&[rig.path("venue")]).recordings.remove(0);
+    let derived = Progress::<example::Acme>::default()
+        .derive((&recording.header, &recording.objects[0]), |_| {});
+    let counts = derived.unwrap().counts;
+    assert_eq!((counts.book_top_count, counts.refusals), (2, vec![("schema", 1)]));
 }
 
 fn insert(rig: &Rig, store: &Store) {
