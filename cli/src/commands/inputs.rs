@@ -10,7 +10,8 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::ScopedJoinHandle;
 
 use anyhow::Context as _;
 use dz_actors::derive::{self, Opened};
@@ -20,6 +21,9 @@ use dz_wire::{Loss, PortRole};
 
 use crate::text::Progress;
 pub use narrowing::Narrowing;
+
+/// A file of fewer stored bytes is not worth another thread.
+const HELPED_FROM: u64 = 256 << 10;
 
 #[derive(clap::Args, Default)]
 pub struct Inputs {
@@ -35,24 +39,47 @@ pub struct Inputs {
     /// Likewise snapshot
     #[arg(long, value_name = "PORT")]
     snapshot_port: Vec<u16>,
+    /// Each recording that is being read holds a clone.
+    #[arg(skip)]
+    readers: Arc<()>,
 }
 
 /// What went wrong with some of the inputs. Each is said at once, and only once.
 #[derive(Default)]
-pub struct Problems(Mutex<(Vec<String>, HashSet<String>)>);
+pub struct Problems(Mutex<Said>);
+
+#[derive(Default)]
+struct Said {
+    in_order: Vec<String>,
+    known: HashSet<String>,
+    damaged: HashSet<PathBuf>,
+}
 
 impl Problems {
+    fn said(&self) -> MutexGuard<'_, Said> {
+        self.0.lock().expect("nothing panics")
+    }
+
     pub fn add(&self, problem: impl Display) {
-        let (problem, (list, known)) =
-            (problem.to_string(), &mut *self.0.lock().expect("nothing panics"));
-        if known.insert(problem.clone()) {
+        let (problem, mut said) = (problem.to_string(), self.said());
+        if said.known.insert(problem.clone()) {
             crate::text::say(&format!("dz-recorder: {problem}"));
-            list.push(problem);
+            said.in_order.push(problem);
         }
     }
 
+    fn add_for(&self, file: &Listed, problem: impl Display) {
+        self.said().damaged.insert(file.path.clone());
+        self.add(problem);
+    }
+
+    /// Whether reading it failed, at its start or later.
+    pub fn is_damaged(&self, file: &Listed) -> bool {
+        self.said().damaged.contains(&file.path)
+    }
+
     pub fn list(&self) -> Vec<String> {
-        self.0.lock().expect("nothing panics").0.clone()
+        self.said().in_order.clone()
     }
 
     pub fn exit_code(&self) -> ExitCode {
@@ -95,7 +122,7 @@ impl Inputs {
         self.read_these(recording, &recording.inputs, problems, read)
     }
 
-    /// Likewise for some of its files. Each is taken from `files` once the last has been read.
+    /// Likewise for some of its files.
     pub fn read_these<'a>(
         &self,
         recording: &Recording,
@@ -107,37 +134,57 @@ impl Inputs {
         let (progress, mut packets) = (Progress::shown(), 0);
         // The latest object that was read whole, and where what was read ends.
         let (mut last_segment, mut end_ns) = (None, None);
-        for listed in files {
-            let open = || {
-                let (input, feed) = (listed.input()?, recording.feed.as_deref());
-                let opened = derive::open(&input, &recording.identity, feed, true)?;
-                anyhow::Ok((input, opened))
-            };
-            let Ok((input, mut opened)) = open().map_err(|error| problems.add(error)) else {
-                continue;
-            };
-            let breaks = !opened.opening.follows(last_segment.as_ref());
-            let hiatus = end_ns.zip(listed.stem()).map(|(end_ns, it)| (end_ns, it.start_ns));
-            opened.unrecorded = hiatus.filter(|_| breaks).map(|(from, to)| Loss::blind(from, to));
-            opened.file.decoder = decoder;
-            opened.file.select(listed.member);
-            opened.file.watch(progress.counter());
-            last_segment = input.chain().map(|chain| chain.id);
-            end_ns = listed.stem().map(|stem| stem.end_ns);
-            match read(&input, &mut opened).map_err(|it| it.downcast::<dz_storage::ReadError>()) {
-                Ok(()) => {}
-                Err(Ok(damage)) => {
-                    problems.add(damage);
+        let open = |listed: &Listed| {
+            let (input, feed) = (listed.input()?, recording.feed.as_deref());
+            let opened = derive::open(&input, &recording.identity, feed, true)?;
+            anyhow::Ok((input, opened))
+        };
+        let (mut files, reading) = (files.into_iter().peekable(), self.readers.clone());
+        // With a core to spare, it decompresses this file and checks the next one's digest.
+        let is_helped = |listed: &Listed| {
+            listed.bytes >= HELPED_FROM
+                && Arc::strong_count(&reading) <= rayon::current_num_threads()
+        };
+        std::thread::scope(|scope| {
+            let mut next = None::<ScopedJoinHandle<'_, _>>;
+            while let Some(listed) = files.next() {
+                let opened = match next.take() {
+                    Some(helper) => {
+                        helper.join().unwrap_or_else(|it| std::panic::resume_unwind(it))
+                    }
+                    None => open(listed),
+                };
+                next = files
+                    .peek()
+                    .filter(|it| is_helped(it))
+                    .map(|&it| scope.spawn(move || open(it)));
+                let Ok((input, mut opened)) = opened.map_err(|it| problems.add_for(listed, it))
+                else {
+                    continue;
+                };
+                let breaks = !opened.opening.follows(last_segment.as_ref());
+                let hiatus = end_ns.zip(listed.stem()).map(|(end_ns, it)| (end_ns, it.start_ns));
+                opened.unrecorded =
+                    hiatus.filter(|_| breaks).map(|(from, to)| Loss::blind(from, to));
+                opened.file.decoder = decoder;
+                opened.file.select(listed.member);
+                opened.file.watch(progress.counter());
+                if is_helped(listed) {
+                    opened.file.read_ahead()?;
+                }
+                last_segment = input.chain().map(|chain| chain.id);
+                end_ns = listed.stem().map(|stem| stem.end_ns);
+                if let Err(error) = read(&input, &mut opened) {
+                    problems.add_for(listed, error.downcast::<dz_storage::ReadError>()?);
                     let reached_ns = opened.file.latest_ns();
                     end_ns = listed.stem().map(|stem| stem.start_ns.max(reached_ns));
                     last_segment = None;
                 }
-                Err(Err(other)) => return Err(other),
+                packets += opened.file.packets();
+                decoder = opened.file.decoder;
             }
-            packets += opened.file.packets();
-            decoder = opened.file.decoder;
-        }
-        Ok(packets)
+            Ok(packets)
+        })
     }
 }
 

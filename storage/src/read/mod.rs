@@ -1,5 +1,6 @@
 //! Reads objects and any other pcap or pcapng file, compressed or not.
 
+mod ahead;
 mod container;
 mod decoder;
 
@@ -141,6 +142,13 @@ impl CaptureFile {
     /// Reads only this one of an excerpt's recordings.
     pub fn select(&mut self, member: Option<u32>) {
         self.container.selected = member;
+    }
+
+    /// From here on, decompresses on a thread of its own. Worth it only with a core to spare.
+    pub fn read_ahead(&mut self) -> io::Result<()> {
+        let input = std::mem::replace(&mut self.input, Box::new(io::empty()));
+        self.input = Box::new(ahead::Ahead::new(input)?);
+        Ok(())
     }
 
     /// Calls `progress` with the number of stored bytes that each poll took.

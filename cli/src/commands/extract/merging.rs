@@ -89,10 +89,16 @@ impl<W: Write> Merging<W> {
 impl<W: Write> Loom<Item> for Merging<W> {
     #[inline]
     fn rank(&mut self, lane: usize, batch: &Batch<Item>, at: usize) -> u64 {
-        let recv_ns = batch.items[at].0;
-        match decoded(batch, at).and_then(|(_, datagram)| datagram.sequenced()) {
-            Some((it, header)) => self.clock.place(lane, it.source_addr, header.send_ns(), recv_ns),
-            None => self.clock.estimate(lane, recv_ns),
+        let times = |at| {
+            let (instance, header) = decoded(batch, at)?.1.sequenced()?;
+            Some((instance.source_addr, header.send_ns(), batch.items[at].0))
+        };
+        if at == 0 && !self.clock.knows(lane) {
+            self.clock.introduce(lane, &Vec::from_iter((0..batch.items.len()).filter_map(times)));
+        }
+        match times(at) {
+            Some((source, send_ns, recv_ns)) => self.clock.place(lane, source, send_ns, recv_ns),
+            None => self.clock.estimate(lane, batch.items[at].0),
         }
     }
 

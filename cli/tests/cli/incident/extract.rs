@@ -12,9 +12,10 @@ fn seq((_, payload): &Sent) -> u64 {
 #[test]
 fn three_sites_merge_into_what_was_sent_less_what_none_saw() {
     let (rig, mut rng) = (Rig::offline(), rng());
+    let second = if rng.bool() { Fault::NewSource } else { Fault::SourceDisappears };
     // With no step, the whole feed is one burst under one send time.
     for (round, (count, step_ns)) in [(40_000, MILLISECOND), (900, 0)].into_iter().enumerate() {
-        let faults = if step_ns > 0 { &[Fault::Reset, Fault::NewSource][..] } else { &[] };
+        let faults = if step_ns > 0 { &[Fault::Reset, second][..] } else { &[] };
         let (sent, mut seen) = (publish(count, step_ns, faults), vec![false; count as usize]);
         let mut dirs = String::new();
         for site in ["ams", "fra", "nyc"] {
@@ -38,6 +39,29 @@ fn three_sites_merge_into_what_was_sent_less_what_none_saw() {
         assert_same_payloads(&datagrams_in(&rig.path("whole.pcapng")), expected);
         assert!(said.contains("Still missing: ") && said.contains("All copies agree"), "{said}");
     }
+}
+
+#[test]
+fn publishers_whose_clocks_differ_or_go_wild_still_merge_each_in_its_order() {
+    let (rig, mut rng) = (Rig::offline(), rng());
+    let mut sent = publish(60_000, MILLISECOND, &[Fault::SourceDisappears]);
+    let behind_ns = rng.choice([3, 30, 86_400]).unwrap() * SECOND;
+    let is_other = |it: &Sent| *it.0.src.ip() == dz_wire::synth::OTHER_SOURCE_ADDR;
+    for (nth, it) in sent.iter_mut().enumerate() {
+        let send_ns = it.0.recv_ns - if is_other(it) { behind_ns } else { 0 };
+        it.1[12..20].copy_from_slice(&if nth == 5000 { u64::MAX } else { send_ns }.to_le_bytes());
+    }
+    for (own, site) in ["ams", "fra", "nyc"].into_iter().enumerate() {
+        let arrives = Fate::Arrives(rng.u64(..25 * SECOND));
+        record(&rig, (site, site), (&sent, 60_000), |nth| {
+            if nth % 3 == own { Fate::Lost } else { arrives }
+        });
+    }
+    rig.run("extract ams fra nyc --merge -o whole.pcapng").ok();
+    let (others, main): (Vec<_>, Vec<_>) =
+        datagrams_in(&rig.path("whole.pcapng")).into_iter().partition(is_other);
+    assert_same_payloads(&others, sent.iter().filter(|it| is_other(it)));
+    assert_same_payloads(&main, sent.iter().filter(|it| !is_other(it)));
 }
 
 #[test]

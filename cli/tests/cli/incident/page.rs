@@ -28,6 +28,19 @@ fn the_page_stands_alone_and_has_each_verdict_and_digest() {
 }
 
 #[test]
+fn the_page_gives_the_same_conformance_as_the_command() {
+    let Some(captures) = shared("captures") else { return };
+    let (rig, input) = (Rig::offline(), captures.join("nonconformant_mbp.pcap"));
+    rig.run(&format!("report {} --html page.html", input.display())).ok();
+    let said = rig.run(&format!("conformance {}", input.display())).out;
+    let (page, lines) = (rig.sh("cat page.html"), Vec::from_iter(said.lines()));
+    assert!(lines[0].starts_with("The publisher broke"), "{said}");
+    let rules =
+        lines.iter().filter(|it| it.ends_with(" violations")).filter_map(|it| it.split(' ').next());
+    assert!(rules.chain(lines[..2].iter().copied()).all(|it| page.contains(it)), "{said}");
+}
+
+#[test]
 fn hostile_names_and_symbols_stay_text() {
     let rig = Rig::offline();
     rig.run("synth -o feed.pcapng -n 3000 --feed tob").ok();

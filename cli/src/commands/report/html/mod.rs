@@ -3,6 +3,7 @@
 //! All text goes through `maud`, which escapes it. Only the style sheet does not.
 
 mod axis;
+mod conformance;
 mod plot;
 mod timeline;
 
@@ -15,6 +16,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use rayon::prelude::*;
 
 use super::account::{Finding, Report};
+use super::survey::Part;
 use super::tables::Table;
 use crate::commands::inputs::{Inputs, replace_file};
 use crate::text::{counted, number, plain};
@@ -40,8 +42,7 @@ pub fn check_path(path: &Path) -> anyhow::Result<()> {
 
 impl Report<'_> {
     pub fn write_page(&self, path: &Path, inputs: &Inputs) -> anyhow::Result<()> {
-        let _ = inputs;
-        let page = self.page(html! {});
+        let page = self.page(self.conformance(inputs)?);
         replace_file(path, |out| Ok(out.write_all(page.0.as_bytes())?))
     }
 
@@ -105,10 +106,8 @@ impl Report<'_> {
                 part.recording.inputs[part.reading.files.clone()].iter().map(move |it| (part, it))
             })
             .collect();
-        let problems = self.problems.list();
-        let row = |(part, listed): &(super::survey::Part<'_>, &Listed)| {
-            let path = listed.path.to_string_lossy();
-            let is_damaged = problems.iter().any(|it| it.contains(&*path));
+        let row = |(part, listed): &(Part<'_>, &Listed)| {
+            let is_damaged = self.problems.is_damaged(listed);
             let stated = listed.input().ok().and_then(|it| it.manifest).filter(|_| !is_damaged);
             let own = || Some(durable::digest(&listed.path).ok()?.1);
             let digest = stated.map(|it| it.sha256).or_else(own).unwrap_or_default();
