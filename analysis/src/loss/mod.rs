@@ -33,7 +33,7 @@ const PORTS_MAX: usize = 16;
 /// Irregular arrivals after which gaps are looked at without waiting for the next second.
 const CHECK_AFTER: u32 = 32_768;
 /// How long an arrival out of order keeps nearby losses suspect.
-const REACH_KEPT_NS: u64 = 600 * SECOND;
+pub const REACH_KEPT_NS: u64 = 600 * SECOND;
 
 fn is_due(opened_ns: u64, now_ns: u64) -> bool {
     now_ns.abs_diff(opened_ns) > GAP_OPEN_NS

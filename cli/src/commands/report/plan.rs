@@ -5,13 +5,14 @@
 use std::ops::Range;
 
 use dz_analysis::cross_site::{CLOCK_SLACK_NS, Numbered, Sites};
-use dz_analysis::loss::GAP_OPEN_NS;
+use dz_analysis::loss::{GAP_OPEN_NS, REACH_KEPT_NS};
 use dz_schemas::GapRow;
 use dz_storage::{InstanceCoverage, Listed, Manifest, Recording, Window};
 use dz_wire::ChannelInstance;
 use foldhash::HashMap;
 
-use super::reading::{Span, hull};
+use super::reading::{Reading, Span, hull};
+use crate::commands::inputs::declared_around;
 
 fn manifest(listed: &Listed) -> Option<Manifest> {
     listed.input().ok()?.manifest
@@ -78,15 +79,24 @@ impl Sought {
         (*seqs, *times) = hull([*seqs, new.0]).zip(hull([*times, new.1])).unwrap_or(new);
     }
 
-    /// `files`, and those that may hold a missing number or prove that it did not come.
-    pub fn files(&self, recording: &Recording, files: &Range<usize>) -> Range<usize> {
+    /// The files that were read, and those that may hold a missing number or prove that it did
+    /// not come.
+    pub fn files(&self, recording: &Recording, reading: &Reading) -> Range<usize> {
+        let files = &reading.files;
         let Some((from_ns, to_ns)) = hull(self.0.values().map(|(_, times)| *times)) else {
             return files.clone();
         };
         let reach = Window { from_ns, to_ns }.widened(CLOCK_SLACK_NS);
+        // How near its own loss a vantage can be clean depends on how disordered the feed has been.
+        let needs_history = reading.has_clean_gap
+            && files.len() < recording.inputs.len()
+            && !declared_around(recording, reach, |_| false).is_empty();
+        let history = Window { from_ns: from_ns.saturating_sub(REACH_KEPT_NS), to_ns };
         let is_needed = |(at, listed): &(usize, &Listed)| {
             let bears = |it: Manifest| it.instances.iter().any(|it| self.bears(it, listed));
-            files.contains(at) || (listed.overlaps(reach) && manifest(listed).is_none_or(bears))
+            files.contains(at)
+                || (needs_history && listed.overlaps(history))
+                || (listed.overlaps(reach) && manifest(listed).is_none_or(bears))
         };
         covering(recording.inputs.iter().enumerate().filter(is_needed).map(|(at, _)| at))
     }

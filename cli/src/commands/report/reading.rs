@@ -8,7 +8,7 @@ use std::sync::Arc;
 use dz_analysis::cross_site::{Numbered, Sites};
 use dz_analysis::incident::{Arrival, Stream, Traffic};
 use dz_analysis::loss::{LossFold, retract};
-use dz_schemas::{EraRow, GapRow, RunRow};
+use dz_schemas::{EraRow, GapRow, RunRow, Verdict};
 use dz_storage::{Recording, Window};
 use dz_wire::{Cause, Datagram, Ending, Flow, Loss, Note, Observer, Source};
 use serde::Serialize;
@@ -66,6 +66,8 @@ pub struct Reading {
     pub restarts: Vec<EraRow>,
     pub sites: Sites,
     pub sought: Sought,
+    /// In the window or not: the recorder says that some gap is not its own.
+    pub has_clean_gap: bool,
     pub runs: Spill<RunRow>,
     pub gaps: Spill<GapRow>,
     /// For each object that turned out not to be whole, the chunks of gaps by then, and its start.
@@ -206,6 +208,7 @@ impl Reader<'_, '_> {
             }
         }
         let new = findings.gaps[self.counted.1..].iter();
+        reading.has_clean_gap |= new.clone().any(|it| it.clean || it.verdict == Verdict::Upstream);
         for gap in new.filter(|gap| window.touches(gap.times().received())) {
             let it = reading.instance(&gap.feed, (gap.instance(), gap.group_addr));
             (it.missing, it.gaps) = (it.missing.saturating_add(gap.missing_count), it.gaps + 1);

@@ -105,7 +105,7 @@ impl Survey {
         while !plan.is_empty() {
             let mut sought = Sought::default();
             readings.iter().for_each(|it| sought.absorb(&it.sought));
-            let wider = |at: usize| (at, sought.files(&recordings[at], &readings[at].files));
+            let wider = |at: usize| (at, sought.files(&recordings[at], &readings[at]));
             plan = (0..recordings.len()).map(wider).collect();
             plan.retain(|(at, files)| *files != readings[*at].files);
             expect(&plan);
