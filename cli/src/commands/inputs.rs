@@ -237,8 +237,7 @@ pub fn replace_file(
         let mut part = tempfile::Builder::new()
             .prefix(".dz-recorder-")
             .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(path.parent().unwrap_or(&path))
-            .map_err(|error| std::io::Error::from(error.kind()))?;
+            .tempfile_in(path.parent().unwrap_or(&path))?;
         fill(part.as_file_mut())?;
         Ok(part.persist(&path).map(drop)?)
     };

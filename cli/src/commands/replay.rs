@@ -32,7 +32,7 @@ time; to send several sites' copies once, join them with `extract --merge` first
 
 Examples:
   dz-recorder replay incident.pcapng --interface veth0
-  dz-recorder replay /srv/completed/mbp --interface lo --speed 10 --group 239.0.0.1 --port 31000=5000
+  dz-recorder replay /srv/completed --interface lo --speed 10 --group 239.0.0.1 --port 31000=5000
   dz-recorder replay capture.pcap --interface veth0 --pps 500000 --loop 0 --run-for 30s")]
 pub struct Args {
     #[command(flatten)]

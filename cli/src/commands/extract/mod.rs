@@ -28,7 +28,7 @@ use selection::Selection;
 Classic pcap has no room for either.
 
 Examples:
-  dz-recorder extract /srv/completed --from 2027-01-15T14:02:00Z --to 2027-01-15T14:02:01Z -o second.pcapng
+  dz-recorder extract ams/ --from 2027-01-15T14:02:00Z --to 2027-01-15T14:02:01Z -o cut.pcapng
   dz-recorder extract ams/ fra/ nyc/ --merge -o whole.pcap
   dz-recorder extract /srv/completed --channel 1 --seq 5000-5100 -o - | tshark -r -")]
 pub struct Args {

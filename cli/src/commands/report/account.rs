@@ -75,8 +75,8 @@ impl<'a> Report<'a> {
         if gaps == 0 {
             return match survey.span_ns() {
                 Some(_) => "No sequence number is missing.".into(),
-                None if survey.window == Window::ALL => "No feed datagrams.".into(),
-                None => "No feed datagrams in that window.".into(),
+                None if survey.narrowed.is_empty() => "No feed datagrams.".into(),
+                None => format!("No feed datagrams with {}.", survey.narrowed),
             };
         }
         let (missing, gaps) = (counted(missing, "datagram"), counted(gaps, "gap"));
@@ -129,7 +129,8 @@ impl<'a> Report<'a> {
                 objects.map(|it| it.span_ns).chain(it.reading.whole_span_ns)
             });
             let nearest = hull(held).map(|(first, last)| [first, last].map(format_micros));
-            let nearest = nearest.map(|[from, to]| format!("the nearest run from {from} to {to}."));
+            let nearest =
+                nearest.map(|[from, to]| format!("the nearest inputs span {from} to {to}."));
             let stop = if nearest.is_some() { ";" } else { "." };
             return [format!("Read {packets} in {files}{stop}"), nearest.unwrap_or_default()];
         };

@@ -26,7 +26,8 @@ pub use survey::Survey;
 
 Examples:
   dz-recorder report /srv/completed
-  dz-recorder report ams/ fra/ --from 2027-01-15T14:01:00Z --to 2027-01-15T14:03:00Z --html incident.html
+  dz-recorder report ams/ fra/ --from 2027-01-15T14:01:00Z --to 2027-01-15T14:03:00Z
+  dz-recorder report ams/ fra/ --html incident.html
   dz-recorder report capture.pcap --json")]
 pub struct Args {
     #[command(flatten)]

@@ -137,6 +137,10 @@ impl Reading {
 
         let mut reading = Self { packets, ..reader.reading };
         reading.traffic.finish();
+        if recording.only.is_some() && packets > 0 && reading.instances.is_empty() {
+            // Its losses are another feed's.
+            return Ok(Self { losses: Vec::new(), ..reading });
+        }
         unseen.retain(|it| window.touches((it.from_ns, it.to_ns)));
         reading.losses.extend(unseen.extract_if(.., |it| it.cause != Cause::Blind));
         let blind = reading.losses.iter().chain(&unseen).filter(|it| it.cause == Cause::Blind);

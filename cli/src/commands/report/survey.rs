@@ -32,6 +32,8 @@ pub struct Part<'a> {
 
 pub struct Survey {
     pub window: Window,
+    /// The options that narrowed it.
+    pub narrowed: String,
     pub vantages: Vec<Vantage>,
     pub recordings: Vec<Recording>,
     /// For each recording, its vantage and what it holds.
@@ -114,7 +116,8 @@ impl Survey {
             }
         }
         readings.iter_mut().for_each(|it| sites.absorb(std::mem::take(&mut it.sites)));
-        Ok(Self { window, vantages, recordings, owners, readings, sites, race })
+        let narrowed = Vec::from_iter(narrowing.words()).join(" ");
+        Ok(Self { window, narrowed, vantages, recordings, owners, readings, sites, race })
     }
 
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> + Clone {

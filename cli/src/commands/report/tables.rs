@@ -149,8 +149,7 @@ impl Report<'_> {
         let mut all: Vec<_> =
             race.standings.iter().enumerate().filter(|_| race.compared > 0).collect();
         all.sort_by_key(|(_, it)| Reverse(it.lead.count()));
-        let title =
-            format!("Who was first, of {} that two had", counted(race.compared, "datagram"));
+        let title = format!("Who was first, of {} compared", counted(race.compared, "datagram"));
         let headings = ["site", ">first", ">share", ">tied", ">lead p50", ">p99", ">max"];
         Table::new(title, headings, &all, |(vantage, Standing { lead, ties })| {
             let share = format!("{:.1}%", 100.0 * lead.count() as f64 / race.compared as f64);

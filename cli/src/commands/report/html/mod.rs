@@ -55,13 +55,13 @@ impl Report<'_> {
                     meta charset="utf-8";
                     meta name="viewport" content="width=device-width, initial-scale=1";
                     meta http-equiv="Content-Security-Policy" content=(POLICY);
-                    title { "Feed report: " (self.headline()) }
+                    title { "Feed report: " (plain(&self.headline())) }
                     style { (PreEscaped(include_str!("style.css"))) }
                 }
                 body {
                     header {
                         p.kicker { "Feed report" }
-                        h1 { (self.headline()) }
+                        h1 { (plain(&self.headline())) }
                         @if let Some(blame) = self.blame() { p.blame { (blame) } }
                         p.note { (plain(&covered)) " " (when) " " (self.declared().unwrap_or_default()) }
                     }
@@ -117,7 +117,7 @@ impl Report<'_> {
                 tr {
                     td { (plain(self.survey.name(part.vantage))) }
                     td { (start) }
-                    td.number { (number(listed.bytes)) }
+                    td.number data-label="bytes" { (number(listed.bytes)) }
                     td.digest {
                         (plain(&name)) @if is_damaged { " " b { "damaged" } }
                         br; span.note { (plain(&digest)) }
@@ -165,7 +165,8 @@ fn rows(table: &Table, rows: &[Vec<String>]) -> Markup {
             @if *heading == "verdict" {
                 td { (chip(cell)) }
             } @else {
-                td.number[heading.starts_with('>')].words[cell.len() > 40] { (plain(cell)) }
+                td.number[heading.starts_with('>')].words[cell.len() > 40]
+                    data-label=(heading.trim_start_matches('>')) { (plain(cell)) }
             }
         } } }
     };
