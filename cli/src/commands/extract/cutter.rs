@@ -149,7 +149,8 @@ impl Picker<'_> {
         (head, body): (&[u8], &[u8]),
         wire_len: u32,
     ) {
-        let frame = batch.store(head).start..batch.store(body).end;
+        let start = if head.is_empty() { batch.bytes.len() } else { batch.store(head).start };
+        let frame = start..batch.store(body).end;
         if self.matcher.as_ref().is_some_and(|matches| !matches(&batch.bytes[frame.clone()])) {
             return batch.bytes.truncate(frame.start);
         }
