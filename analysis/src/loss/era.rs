@@ -92,6 +92,7 @@ impl Era {
         (self.high.seq - self.low.seq).saturating_add(1)
     }
 
+    /// `mark` may have been held back as a suspect, and so have arrived before others taken here.
     pub fn take(&mut self, mark: Mark, now_ns: u64) -> Fit {
         if mark.seq > self.high.seq {
             self.holes.extend(Hole::between(self.high, mark, now_ns));
@@ -110,13 +111,13 @@ impl Era {
             return Fit::Late;
         }
         // Either half may have been lost where the whole was first missed, or just before now.
-        let slots = (hole.slots.0, mark.position);
+        let slots = (hole.slots.0.min(mark.position), hole.slots.1.max(mark.position));
         let halves = [(mark, hole.after), (hole.before, mark)];
         self.holes.remove(at);
         for half in halves.into_iter().filter_map(|(a, b)| Hole::between(a, b, hole.opened_ns)) {
             self.holes.insert(at, Hole { slots, ..half });
         }
-        Fit::Reordered(mark.position - hole.after.position)
+        Fit::Reordered(mark.position.saturating_sub(hole.after.position))
     }
 
     fn take_lower(&mut self, mark: Mark, now_ns: u64) -> Fit {
@@ -124,10 +125,11 @@ impl Era {
             return Fit::Late;
         }
         if let Some(hole) = Hole::between(mark, self.low, self.opened_ns) {
-            self.holes.push_front(Hole { slots: (self.anchor.position, mark.position), ..hole });
+            let (anchor, here) = (self.anchor.position, mark.position);
+            self.holes.push_front(Hole { slots: (anchor.min(here), anchor.max(here)), ..hole });
         }
         (self.low, self.run_from) = (mark, (mark, false));
-        Fit::Reordered(mark.position - self.anchor.position)
+        Fit::Reordered(mark.position.saturating_sub(self.anchor.position))
     }
 
     fn take_closed(&mut self, seq: u64) -> Fit {
@@ -172,5 +174,19 @@ impl Era {
                 && hole.after.seq.saturating_sub(seq) >= dz_wire::sequence::WINDOW
         };
         self.holes.pop_back_if(resumes).map(|hole| self.high = hole.before).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_arrival_that_was_held_back_is_not_behind_those_that_came_after_it() {
+        let mark = |seq, position| Mark { seq, send_ns: 0, recv_ns: 0, position };
+        let mut era = Era::new(0, 1, mark(10, 5), 0, true);
+        era.take(mark(20, 8), 0);
+        assert_eq!([mark(5, 2), mark(15, 3)].map(|it| era.take(it, 0)), [Fit::Reordered(0); 2]);
+        assert!(era.holes.iter().map(|it| it.slots).eq([(2, 5), (3, 8), (3, 8)]));
     }
 }
