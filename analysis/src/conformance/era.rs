@@ -42,7 +42,7 @@ impl Court<'_> {
 
 impl Era {
     /// Unless it is `IN_ORDER`, only the rules that need no other datagram run.
-    #[inline]
+    #[inline(never)]
     pub fn judge<const IN_ORDER: bool>(
         &mut self,
         at: &At,
@@ -70,41 +70,21 @@ impl Era {
                 tallies.na(Rule::MessageLength, at);
                 continue;
             };
-            let message = fields::judge((bytes, decoder), header, at, options, tallies);
-            let Some(message) = message.filter(|_| IN_ORDER) else {
-                continue;
+            let rest = (header, payload, at, options);
+            // The arms are the same. In each, the compiler drops what its type does not need.
+            is_read &= match (decoder.feed, bytes[0]) {
+                (Feed::TopOfBook, 0x03) => self.message::<IN_ORDER>(bytes, decoder, rest, tallies),
+                (Feed::MarketByPrice, 0x40) => {
+                    self.message::<IN_ORDER>(bytes, decoder, rest, tallies)
+                }
+                (Feed::MarketByOrder, 0x10) => {
+                    self.message::<IN_ORDER>(bytes, decoder, rest, tallies)
+                }
+                (Feed::MarketByOrder, 0x11) => {
+                    self.message::<IN_ORDER>(bytes, decoder, rest, tallies)
+                }
+                _ => self.message::<IN_ORDER>(bytes, decoder, rest, tallies),
             };
-            if let Message::Malformed = message {
-                is_read = false;
-                self.runs[at.role as usize].break_after(at);
-                continue;
-            }
-            let Self { runs, is_restart, refdata, depth, has_ended_session, .. } = self;
-            let court = &mut Court { feed, options, runs, is_restart: *is_restart, tallies };
-            match message {
-                Message::Quote(it) => refdata.priced(it.instrument_id(), at, court),
-                Message::Trade(it) if feed == Feed::TopOfBook => {
-                    refdata.priced(it.instrument_id(), at, court)
-                }
-                Message::Midpoint(it, _) => refdata.midpoint(it, at, court),
-                Message::ManifestSummary(it) => {
-                    refdata.summary(it, at, court);
-                    depth.after_summary(refdata, court);
-                }
-                Message::InstrumentDefinition(it) => refdata.definition(it, at, court),
-                Message::EndOfSession(_) => {
-                    *has_ended_session = true;
-                    refdata.end_session(court);
-                }
-                Message::Heartbeat(_) => {}
-                _ => depth.message(message, (bytes, payload), refdata, at, court),
-            }
-            if at.role == PortRole::Mktdata
-                && !matches!(message, Message::Heartbeat(_) | Message::EndOfSession(_))
-            {
-                *has_ended_session = false;
-                refdata.serving(at, court);
-            }
         }
 
         let is_whole = rest.is_empty() && declared == payload.len();
@@ -132,6 +112,51 @@ impl Era {
                 );
             }
         }
+    }
+
+    /// Returns whether it could be read.
+    #[inline(always)]
+    fn message<'a, const IN_ORDER: bool>(
+        &mut self,
+        bytes: &'a [u8],
+        decoder: &Messages<'a>,
+        (header, payload, at, options): (Header<'_>, &[u8], &At, &Options),
+        tallies: &mut Tallies,
+    ) -> bool {
+        let (feed, message) =
+            (decoder.feed, fields::judge((bytes, decoder), header, at, options, tallies));
+        let Some(message) = message.filter(|_| IN_ORDER) else { return true };
+        if let Message::Malformed = message {
+            self.runs[at.role as usize].break_after(at);
+            return false;
+        }
+        let Self { runs, is_restart, refdata, depth, has_ended_session, .. } = self;
+        let court = &mut Court { feed, options, runs, is_restart: *is_restart, tallies };
+        match message {
+            Message::Quote(it) => refdata.priced(it.instrument_id(), at, court),
+            Message::Trade(it) if feed == Feed::TopOfBook => {
+                refdata.priced(it.instrument_id(), at, court)
+            }
+            Message::Midpoint(it, _) => refdata.midpoint(it, at, court),
+            Message::ManifestSummary(it) => {
+                refdata.summary(it, at, court);
+                depth.after_summary(refdata, court);
+            }
+            Message::InstrumentDefinition(it) => refdata.definition(it, at, court),
+            Message::EndOfSession(_) => {
+                *has_ended_session = true;
+                refdata.end_session(court);
+            }
+            Message::Heartbeat(_) => {}
+            _ => depth.message(message, (bytes, payload), refdata, at, court),
+        }
+        if at.role == PortRole::Mktdata
+            && !matches!(message, Message::Heartbeat(_) | Message::EndOfSession(_))
+        {
+            *has_ended_session = false;
+            refdata.serving(at, court);
+        }
+        true
     }
 
     /// About once a second.

@@ -33,7 +33,7 @@ pub(super) fn judge<'a>(
         return None;
     }
     tallies.pass(Rule::MessageLength, at);
-    let (role, name) = (PortRole::of_type(type_id), move || <&str>::from(message));
+    let (role, name) = (PortRole::of_type(type_id), || decoder.layout_of(type_id).0);
     let is_placed = tallies.check(Rule::Placement, at, role == at.role, || {
         breach(None, format_args!("{} on {role}", name()), format_args!("on {}", at.role))
     });

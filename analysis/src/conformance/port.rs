@@ -207,6 +207,9 @@ mod tests {
     #[test]
     fn digests_are_saved_so_a_new_hash_needs_a_new_rule_set_version() {
         let bytes: Vec<u8> = (0..200).collect();
-        assert_eq!([super::digest(&bytes[..84], 84), super::digest(&bytes, 200)], [0, 0]);
+        assert_eq!(
+            [super::digest(&bytes[..84], 84), super::digest(&bytes, 200)],
+            [6246253824403300969, 292281804526107679]
+        );
     }
 }

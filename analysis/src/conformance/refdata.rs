@@ -120,7 +120,7 @@ impl Refdata {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bounded(&self, rule: Rule, id: u32, price: i64, at: &At, court: &mut Court<'_>) {
         match self.terms.get(&id).map(|it| it.price_bound) {
             None => court.tallies.doubt(rule, at, Doubt::ColdStart),

@@ -155,6 +155,11 @@ pub(super) struct Tally {
     pub reported: BTreeMap<Rule, Counts>,
 }
 
+#[cold]
+fn no_findings() -> Vec<Finding> {
+    vec![Finding::default(); Rule::COUNT]
+}
+
 fn no_passes() -> Box<[u64; Rule::COUNT]> {
     Box::new([0; Rule::COUNT])
 }
@@ -166,10 +171,10 @@ impl Default for Tally {
 }
 
 impl Tally {
-    #[inline]
+    #[inline(always)]
     fn finding(&mut self, rule: Rule) -> &mut Finding {
         if self.others.is_empty() {
-            self.others = vec![Finding::default(); Rule::COUNT];
+            self.others = no_findings();
         }
         &mut self.others[rule as usize]
     }

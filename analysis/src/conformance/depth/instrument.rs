@@ -104,8 +104,11 @@ impl Instrument {
         let unbroken_from = court.run(Mktdata).from;
         let entry =
             Entry { bytes, counter, batches, seq: at.seq, recv_ns: at.recv_ns, unbroken_from };
-        let follows =
-            self.deltas().next().is_some_and(|last| last.counter.checked_add(1) == Some(counter));
+        let follows = self
+            .journal
+            .back()
+            .or(self.settled.as_ref())
+            .is_some_and(|last| last.counter.checked_add(1) == Some(counter));
         if follows && !self.is_reset {
             court.tallies.pass(court.either(Rule::Density, Rule::LevelDensity), at);
             court.tallies.pass(court.either(Rule::CounterRestart, Rule::LevelCounterRestart), at);

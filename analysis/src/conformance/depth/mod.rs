@@ -73,18 +73,18 @@ impl Court<'_> {
 }
 
 impl Depth {
-    #[inline]
+    #[inline(always)]
     fn instrument(&mut self, id: u32) -> Option<&mut Instrument> {
-        let index = match self.index.get(&id) {
-            Some(index) => *index,
-            None if self.instruments.len() == INSTRUMENTS_MAX => return None,
-            None => {
-                self.index.insert(id, self.instruments.len());
-                self.instruments.push(Instrument::new(id));
-                self.instruments.len() - 1
-            }
-        };
+        let index = self.index.get(&id).copied().or_else(|| self.admit(id))?;
         Some(&mut self.instruments[index])
+    }
+
+    #[cold]
+    fn admit(&mut self, id: u32) -> Option<usize> {
+        let index = Some(self.instruments.len()).filter(|it| *it < INSTRUMENTS_MAX)?;
+        self.index.insert(id, index);
+        self.instruments.push(Instrument::new(id));
+        Some(index)
     }
 
     /// `bytes` is the message, and `payload` its datagram.
