@@ -17,9 +17,9 @@ use dz_wire::{Note, SpanKey};
 use super::{Archive, Cuts, FeedArchive};
 use crate::capture::{Captured, Drained, Full, LINGER, Now, Output, Sink};
 
-/// Rides out a slow write. Each ring has the first, and a share of the second. A busy feed comes to
-/// touch all of its pages.
-const MEMORY: (usize, usize) = (6 << 20, 256 << 20);
+/// Rides out a slow write. Each ring has the first, and a share of the second. Pages are touched
+/// only as far as the disk has fallen behind.
+const MEMORY: (usize, usize) = (6 << 20, 44 << 20);
 /// The shortest holds a preamble and the largest packet.
 const CHUNK_LENGTHS: std::ops::Range<usize> = 96 << 10..2 << 20;
 const FLUSH_AFTER: Duration = Duration::from_millis(40);

@@ -78,17 +78,12 @@ fn a_hundred_kills_at_random_moments_lose_nothing_silently() {
     );
 }
 
-/// The idle ones take most of the writers' memory, so that the first soon runs out.
-fn feeds_sharing_memory() -> String {
-    (0..6).map(|nth| feed(nth, "sub0")).collect()
-}
-
 #[test]
 fn a_filesystem_that_fills_and_is_freed_costs_only_what_is_declared() {
     for kind in ["tmpfs", "ext4"] {
         let Some(mut rig) = Rig::new() else { return };
         let Some(()) = rig.mount(kind, 200) else { return };
-        let recorder = rig.record(&config(&feeds_sharing_memory(), "", ""));
+        let recorder = rig.record(&config(&feed(0, "sub0"), "", ""));
         assert_eq!(status()["disk"]["direct_io"], kind == "ext4");
         let traffic = Numbered::to(0, 1000).in_background(10);
         pause(200);
@@ -116,7 +111,7 @@ fn a_filesystem_that_fills_and_is_freed_costs_only_what_is_declared() {
 fn a_disk_that_hangs_stalls_neither_capture_nor_metrics_and_a_second_signal_exits() {
     let Some(((), mut rig)) = tools(&["fsfreeze"]).zip(Rig::new()) else { return };
     let Some(()) = rig.mount("ext4", 300) else { return };
-    let recorder = rig.record(&config(&feeds_sharing_memory(), "", "rotate_bytes = \"4MiB\""));
+    let recorder = rig.record(&config(&feed(0, "sub0"), "", "rotate_bytes = \"4MiB\""));
     let traffic = Numbered::to(0, 1000).in_background(10);
     pause(200);
     rig.sh("fsfreeze -f disk");

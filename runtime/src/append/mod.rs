@@ -64,6 +64,8 @@ pub struct Appender {
     /// The region being filled, disjoint from every queued one. Empty if there is none.
     filling: Range<usize>,
     queue: VecDeque<(Work, Step)>,
+    /// Room to sort the queued regions in.
+    busy: Vec<Range<usize>>,
     /// The `user_data` of the queue's front; the rest count on from it.
     front_id: u64,
     in_flight: usize,
@@ -92,6 +94,7 @@ impl Appender {
             region_lengths,
             filling: 0..0,
             queue: VecDeque::with_capacity(64),
+            busy: Vec::with_capacity(64),
             front_id: 0,
             in_flight: 0,
             file: None,
@@ -107,14 +110,12 @@ impl Appender {
     /// Makes a region current if none is. False if memory is full of unwritten data.
     pub fn claim(&mut self) -> bool {
         if self.filling.is_empty() {
-            let regions = || {
-                self.queue.iter().filter_map(|(work, _)| match work {
-                    Work::Write { region, .. } => Some(region),
-                    _ => None,
-                })
-            };
-            let busy = regions().next().zip(regions().next_back());
-            let next = arena::next_region(self.memory.len(), busy, &self.region_lengths);
+            self.busy.clear();
+            self.busy.extend(self.queue.iter().filter_map(|(work, _)| match work {
+                Work::Write { region, .. } => Some(region.clone()),
+                _ => None,
+            }));
+            let next = arena::next_region(self.memory.len(), &mut self.busy, &self.region_lengths);
             self.filling = next.unwrap_or(0..0);
         }
         !self.filling.is_empty()
