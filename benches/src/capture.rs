@@ -1,287 +1,212 @@
-//! Recording: the sender has the first CPU, and whatever records has the last to itself.
+//! Recording, in CPU nanoseconds for each datagram that was kept.
 
-use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
-use std::process::{Child, ChildStderr, Command, Stdio};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use dz_actors::Sender;
-use dz_runtime::cpus;
-use dz_storage::Found;
-use dz_wire::packet::Udp;
-use dz_wire::synth::{GROUP, OTHER_SOURCE_ADDR, Plan, Publisher};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use dz_storage::CaptureFile;
+use dz_wire::synth::GROUP;
+use dz_wire::{Datagram, Source};
 
-use crate::measure::{binary, children_ns, median, shell, threads_ns};
-use crate::{Bench, SIZES};
+use crate::Bench;
+use crate::measure::Target::{Cheaper, Within};
+use crate::measure::{compare, median, number_before, row, shell};
+use crate::process::{ARCHIVE, Running, discarding_server, flood, manifests};
+use crate::traffic::Kind;
 
-pub fn enter_network() -> anyhow::Result<()> {
-    dz_runtime::namespace::enter_network().context("the benchmarks need root")?;
-    let script =
-        "ip link add pub0 type veth peer name sub0; ip link set pub0 up; ip link set sub0 up";
-    shell(Path::new("."), script).map(drop)
-}
+/// Longer than any of the programs holds a packet.
+pub const SETTLE: Duration = Duration::from_millis(1200);
+/// Each has a ring of 64 MiB, as ours does.
+pub const TCPDUMP: &str = "tcpdump -i sub0 -p -Z root -B 65536 --time-stamp-precision nano";
+const LOSSES: &str = "Traffic | Sent a second | Lost in all runs";
 
-/// Frames made beforehand, so that the sender does nothing but send.
-struct Traffic {
-    frames: Vec<u8>,
-    count: u64,
-}
-
-impl Traffic {
-    fn of(plan: Plan) -> Self {
-        let (count, mut publisher, mut frames) = (plan.count, Publisher::new(plan), Vec::new());
-        while let Some(dz_wire::Datagram { src, dst, ttl, payload, wire_len, .. }) =
-            publisher.next_datagram()
-        {
-            // To another host's MAC: rings still see it, and the sender's CPU is spared the IP stack.
-            frames.extend([2, 0, 0, 0, 0, 1]);
-            frames.extend(&Udp { src, dst, ttl, payload, wire_len }.sendable_headers()[6..]);
-            frames.extend(payload);
-        }
-        Self { frames, count }
-    }
-
-    /// As fast as the first CPU can, or the last. Returns datagrams a second.
-    fn send(&self, on_last_cpu: bool) -> anyhow::Result<f64> {
-        let allowed = cpus::allowed()?;
-        cpus::pin(&[allowed[if on_last_cpu { allowed.len() - 1 } else { 0 }]])?;
-        let (mut sender, started) = (Sender::open("pub0")?, Instant::now());
-        let mut frames = self.frames.chunks(self.frames.len() / self.count as usize);
-        frames.try_for_each(|frame| sender.frame(frame, &[]))?;
-        sender.flush()?;
-        cpus::pin(&allowed)?;
-        Ok(self.count as f64 / started.elapsed().as_secs_f64())
-    }
-}
-
-struct Running(Child, BufReader<ChildStderr>);
-
-impl Running {
-    /// Returns once it has said `ready`.
-    fn start(dir: &Path, line: &str, ready: &str) -> anyhow::Result<Self> {
-        let cpu = cpus::allowed()?.pop().expect("some CPU is allowed").to_string();
-        let mut command = Command::new("taskset");
-        command.args(["-c", &cpu]).args(line.split(' ')).current_dir(dir);
-        let mut child = command.stderr(Stdio::piped()).spawn()?;
-        let (mut log, mut said) =
-            (BufReader::new(child.stderr.take().expect("piped")), String::new());
-        while !said.contains(ready) {
-            ensure!(log.read_line(&mut said)? > 0, "{line}: {said}");
-        }
-        Ok(Self(child, log))
-    }
-
-    /// `inline` is the destination's table, for inline mode.
-    fn recorder(dir: &Path, feeds: u8, inline: Option<&str>) -> anyhow::Result<Self> {
-        let feed = |nth| {
-            let group = std::net::Ipv4Addr::from_bits(GROUP.to_bits() + u32::from(nth));
-            format!(
-                "[[feed]]\nspec = \"f{nth}\"\nmulticast_group = \"{group}\"\ninterface = \"sub0\"\nmktdata_port = 40000\nrefdata_port = 40001\n"
-            )
-        };
-        let feeds: String = (0..feeds).map(feed).collect();
-        let (archive, flag) = match inline {
-            None => ("[archive]\nstaging_dir = \"staging\"\ncompleted_dir = \"completed\"\n", ""),
-            Some(destination) => {
-                std::fs::create_dir(dir.join("spool"))?;
-                std::fs::write(
-                    dir.join("inline.toml"),
-                    format!("[inline]\nspool_dir = \"spool\"\nledger = \"ledger\"\n{destination}"),
-                )?;
-                ("", " --inline-config inline.toml")
-            }
-        };
-        std::fs::write(
-            dir.join("recorder.toml"),
-            format!("site = \"a\"\nrecorder = \"b\"\nenv = \"c\"\n{feeds}{archive}"),
-        )?;
-        let line = format!(
-            "{} --config recorder.toml --run-for 10m{flag}",
-            binary("dz-recorder").display()
-        );
-        Self::start(dir, &line, " recording to ")
-    }
-
-    /// Returns what else it said.
-    fn stop(&mut self) -> anyhow::Result<String> {
-        kill(Pid::from_raw(self.0.id() as i32), Signal::SIGTERM)?;
-        let mut said = String::new();
-        self.1.read_to_string(&mut said)?;
-        self.0.wait()?;
-        Ok(said)
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-/// CPU is in nanoseconds for each datagram kept.
+#[derive(Default)]
 struct Cost {
     to_disk: f64,
     whole_job: f64,
+    /// Stored, for each datagram.
+    bytes: f64,
     lost: f64,
     rate: f64,
+    peak_mebibytes: f64,
 }
 
-/// Also returns the objects' size over that of `zstd -3` on their content.
-fn ours(dir: &Path, traffic: &Traffic) -> anyhow::Result<(Cost, f64)> {
-    let (before, mut recorder) = (children_ns(), Running::recorder(dir, 1, None)?);
-    let rate = traffic.send(false)?;
-    sleep(Duration::from_millis(1200));
-    let afterwards = threads_ns(recorder.0.id(), &["compressor", "hasher", "manifest"])?;
-    let to_disk = threads_ns(recorder.0.id(), &[""])? - afterwards;
-    recorder.stop()?;
-    let whole_job = children_ns() - before;
-    let inputs =
-        Found::at(&[dir.join("completed")]).recordings.into_iter().flat_map(|it| it.inputs);
-    let manifests: Vec<_> =
-        inputs.filter_map(|it| dz_storage::Input::of(&it.path).ok()?.manifest).collect();
+/// `dir` holds the traffic.
+fn ours(dir: &Path, feeds: u8, capture: &str) -> anyhow::Result<Cost> {
+    let mut recorder = Running::recorder(dir, feeds, (&format!("{ARCHIVE}{capture}"), ""))?;
+    let (sent, rate) = flood(dir)?;
+    sleep(SETTLE);
+    let afterwards = recorder.threads_ns(&["compressor", "hasher", "manifest"])?;
+    let (to_disk, peak_mebibytes) =
+        (recorder.threads_ns(&[""])? - afterwards, recorder.peak_mebibytes()?);
+    let (whole_job, manifests) = (recorder.stop()?.0, manifests(dir));
     let kept = manifests.iter().map(|it| it.datagram_count).sum::<u64>() as f64;
-    shell(dir, "zstd -qdc completed/*/*.zst | zstd -q3 -o level3.zst")?;
-    let size = manifests.iter().map(|it| it.byte_count).sum::<u64>() as f64
-        / dir.join("level3.zst").metadata()?.len() as f64;
-    Ok((
-        Cost {
-            to_disk: to_disk / kept,
-            whole_job: whole_job / kept,
-            lost: traffic.count as f64 - kept,
-            rate,
-        },
-        size,
-    ))
+    let bytes = manifests.iter().map(|it| it.byte_count).sum::<u64>() as f64;
+    shell(dir, "rm -r staging completed")?;
+    let [to_disk, whole_job, bytes] = [to_disk, whole_job, bytes].map(|it| it / kept);
+    Ok(Cost { to_disk, whole_job, bytes, lost: sent - kept, rate, peak_mebibytes })
 }
 
-fn tcpdump(dir: &Path, traffic: &Traffic) -> anyhow::Result<Cost> {
-    let line = format!(
-        "tcpdump -i sub0 -p -Z root -B 65536 --time-stamp-precision nano -w peer.pcap udp and dst host {GROUP}"
-    );
-    let (before, mut peer) = (children_ns(), Running::start(dir, &line, "listening on")?);
-    let rate = traffic.send(false)?;
-    sleep(Duration::from_millis(1200));
-    let said = peer.stop()?;
-    let captured =
-        said.lines().find_map(|line| line.strip_suffix(" packets captured")?.parse::<f64>().ok());
-    let kept = captured.with_context(|| format!("tcpdump said: {said}"))?;
+/// `line` writes `peer.pcap`. Only with `compresses` is the whole job done.
+fn peer(dir: &Path, (line, ready): (&str, &str), compresses: bool) -> anyhow::Result<Cost> {
+    let mut peer = Running::pinned(dir, line, ready)?;
+    sleep(Duration::from_millis(300));
+    let (sent, rate) = flood(dir)?;
+    sleep(SETTLE);
     // Ours is on the disk when it is counted, so the peer's must be too.
-    shell(dir, "sync peer.pcap")?;
-    let to_disk = children_ns() - before;
-    // OpenSSL's SHA-256 uses the CPU's instructions for it, which coreutils' may not.
-    let rest = shell(
-        dir,
-        "zstd -q3 --single-thread peer.pcap; sync peer.pcap.zst; openssl sha256 peer.pcap.zst",
-    )?;
-    Ok(Cost {
-        to_disk: to_disk / kept,
-        whole_job: (to_disk + rest) / kept,
-        lost: traffic.count as f64 - kept,
-        rate,
-    })
+    let to_disk = peer.stop()?.0 + shell(dir, "sync peer.pcap")?.cpu_ns;
+    let mut kept = 0.0;
+    CaptureFile::open(&dir.join("peer.pcap"))?.drain(&mut |_: &Datagram<'_>| kept += 1.0)?;
+    let mut cost = Cost { to_disk: to_disk / kept, lost: sent - kept, rate, ..Default::default() };
+    if compresses {
+        // OpenSSL's SHA-256 uses the CPU's instructions for it, which coreutils' may not.
+        let rest =
+            "zstd -q3 --single-thread peer.pcap; sync peer.pcap.zst; openssl sha256 peer.pcap.zst";
+        cost.whole_job = cost.to_disk + shell(dir, rest)?.cpu_ns / kept;
+        cost.bytes = dir.join("peer.pcap.zst").metadata()?.len() as f64 / kept;
+    }
+    shell(dir, "rm peer.pcap*")?;
+    Ok(cost)
 }
 
-pub fn against_tcpdump(bench: &Bench) -> anyhow::Result<()> {
-    println!("\n| Datagram | Work | Ours, ns | tcpdump, ns | Cheaper by |\n|---|---|---|---|---|");
-    let mut notes = String::new();
-    for (quotes, size) in SIZES {
-        let run = |_| {
-            let traffic = Traffic::of(bench.plan(quotes));
-            let (ours, bytes) = ours(bench.scratch()?.path(), &traffic)?;
-            Ok((ours, tcpdump(bench.scratch()?.path(), &traffic)?, bytes))
-        };
-        let runs: Vec<_> = (0..bench.runs).map(run).collect::<anyhow::Result<_>>()?;
-        let row = |work, of: fn(&Cost) -> f64| {
-            let [ours, peer, ratio] = [
-                median(&runs, |it| of(&it.0)),
-                median(&runs, |it| of(&it.1)),
-                median(&runs, |it| of(&it.1) / of(&it.0)),
-            ];
-            println!("| {size} | {work} | {ours:.0} | {peer:.0} | {ratio:.2}× |");
-        };
-        row("capture to disk", |it| it.to_disk);
-        row("capture, compress, hash", |it| it.whole_job);
-        notes += &format!(
-            "{size}: {:.0} datagrams a second; lost in all runs: ours {}, tcpdump {}; objects {:+.1}% against zstd -3\n",
-            median(&runs, |it| it.0.rate),
-            runs.iter().map(|it| it.0.lost).sum::<f64>(),
-            runs.iter().map(|it| it.1.lost).sum::<f64>(),
-            100.0 * (median(&runs, |it| it.2) - 1.0),
+fn pairs(
+    runs: &[Vec<Cost>],
+    (ours, theirs): (usize, usize),
+    of: fn(&Cost) -> f64,
+) -> Vec<(f64, f64)> {
+    runs.iter().map(|run| (of(&run[ours]), of(&run[theirs]))).collect()
+}
+
+fn losses<'a>(kind: Kind, runs: &[Vec<Cost>], names: impl IntoIterator<Item = &'a str>) -> String {
+    let lost = |(nth, name): (usize, _)| {
+        format!("{name} {}", runs.iter().map(|run| run[nth].lost).sum::<f64>())
+    };
+    let lost: Vec<_> = names.into_iter().enumerate().map(lost).collect();
+    format!("{} | {:.0} | {}", kind.name(), median(runs, |run| run[0].rate), lost.join(", "))
+}
+
+pub fn against_peers(bench: &Bench) -> anyhow::Result<()> {
+    let filter = format!("'udp and dst host {GROUP}'");
+    let peers = [
+        ("tcpdump", format!("{TCPDUMP} -w peer.pcap {filter}"), "listening on"),
+        (
+            "netsniff-ng",
+            format!(
+                "netsniff-ng -i sub0 -o peer.pcap -s -M -A -Q -S 64MiB -T 0xa1b23c4d -f {filter}"
+            ),
+            "Running",
+        ),
+        ("dumpcap", format!("dumpcap -i sub0 -p -q -B 64 -w peer.pcap -f {filter}"), "File:"),
+        ("libpcap loop", "dz-peer libpcap".into(), "ready"),
+    ];
+    let mut notes = Vec::new();
+    for kind in bench.kinds() {
+        let runs = bench.repeat(|| {
+            let dir = bench.scratch()?;
+            bench.write(kind, &dir.path().join("traffic"), 1)?;
+            let theirs = peers
+                .iter()
+                .map(|(name, line, ready)| peer(dir.path(), (line, ready), *name == "tcpdump"));
+            [ours(dir.path(), 1, "")].into_iter().chain(theirs).collect::<anyhow::Result<Vec<_>>>()
+        })?;
+        let mut order: Vec<_> = (1..=peers.len()).collect();
+        order.sort_by_key(|nth| median(&runs, |run| run[*nth].to_disk) as u64);
+        for (rank, nth) in order.into_iter().enumerate() {
+            let target = Cheaper(if rank == 0 { kind.pick([2.5, 2.0]) } else { 0.0 });
+            compare(
+                ["Capture to disk", kind.name(), peers[nth - 1].0, "ns"],
+                &pairs(&runs, (0, nth), |it| it.to_disk),
+                target,
+            );
+        }
+        let names = |work, unit| [work, kind.name(), "tcpdump, `zstd -3`, SHA-256", unit];
+        compare(
+            names("Whole job", "ns"),
+            &pairs(&runs, (0, 1), |it| it.whole_job),
+            Cheaper(kind.pick([2.0; 2])),
         );
+        compare(
+            names("Stored size", "B"),
+            &pairs(&runs, (0, 1), |it| it.bytes),
+            Within(kind.pick([1.15; 2])),
+        );
+        notes.push(losses(kind, &runs, ["ours"].into_iter().chain(peers.iter().map(|it| it.0))));
     }
-    println!("\n{notes}");
+    notes.into_iter().for_each(|it| row(LOSSES, it));
+    Ok(())
+}
+
+pub fn many_feeds(bench: &Bench) -> anyhow::Result<()> {
+    for kind in [Kind::Small, Kind::Large] {
+        let run = |feeds| {
+            let dir = bench.scratch()?;
+            bench.write(kind, &dir.path().join("traffic"), feeds)?;
+            ours(dir.path(), feeds, "")
+        };
+        let runs =
+            bench.repeat(|| [15, 1].into_iter().map(run).collect::<anyhow::Result<Vec<_>>>())?;
+        compare(
+            ["15 feeds, whole job", kind.name(), "one feed", "ns"],
+            &pairs(&runs, (0, 1), |it| it.whole_job),
+            Within(1.3),
+        );
+        for (nth, feeds, name) in
+            [(1, 1.0, "Peak memory, one feed"), (0, 15.0, "Peak memory, 15 feeds")]
+        {
+            let peaks: Vec<_> = runs
+                .iter()
+                .map(|run| (run[nth].peak_mebibytes, 64.0 + (64.0 + 8.0) * feeds))
+                .collect();
+            compare([name, kind.name(), "rings + 64 + 8 a feed", "MiB"], &peaks, Within(1.0));
+        }
+    }
+    Ok(())
+}
+
+pub fn socket_mode(bench: &Bench) -> anyhow::Result<()> {
+    let mut notes = Vec::new();
+    for kind in [Kind::Small, Kind::Large] {
+        let runs = bench.repeat(|| {
+            let dir = bench.scratch()?;
+            bench.write(kind, &dir.path().join("traffic"), 1)?;
+            let ours = ours(dir.path(), 1, "[capture]\nmode = \"socket\"")?;
+            Ok(vec![ours, peer(dir.path(), ("dz-peer recvmsg", "ready"), false)?])
+        })?;
+        compare(
+            ["Socket mode, to disk", kind.name(), "`recvmsg` loop", "ns"],
+            &pairs(&runs, (0, 1), |it| it.to_disk),
+            Cheaper(1.5),
+        );
+        notes.push(losses(kind, &runs, ["socket mode", "`recvmsg` loop"]));
+    }
+    notes.into_iter().for_each(|it| row(LOSSES, it));
     Ok(())
 }
 
 /// Small datagrams, to a ClickHouse that answers and to one that is down.
 pub fn inline(bench: &Bench) -> anyhow::Result<()> {
-    let run = |endpoint: &str| {
-        let (traffic, dir) = (Traffic::of(bench.plan(1)), bench.scratch()?);
-        let more = Traffic::of(Plan {
-            source_addr: OTHER_SOURCE_ADDR,
-            count: traffic.count / 3,
-            ..bench.plan(1)
-        });
-        let destination = format!("[clickhouse]\nendpoint = \"{endpoint}\"\ndatabase = \"d\"\n");
-        let (before, mut recorder) =
-            (children_ns(), Running::recorder(dir.path(), 1, Some(&destination))?);
-        // One CPU cannot offer enough, so a second publisher shares the recorder's.
-        let (started, sent) = (Instant::now(), (traffic.count + more.count) as f64);
-        std::thread::scope(|scope| {
-            let second = scope.spawn(|| more.send(true));
-            traffic.send(false).and(second.join().expect("sending does not panic"))
+    let down = "[clickhouse]\nendpoint = \"http://127.0.0.1:1\"\ndatabase = \"d\"".to_owned();
+    for (name, destination) in [("answers", discarding_server()?), ("is down", down)] {
+        let runs = bench.repeat(|| {
+            let scratch = bench.scratch()?;
+            let dir = scratch.path();
+            bench.write(Kind::Small, &dir.join("traffic"), 1)?;
+            std::fs::create_dir(dir.join("spool"))?;
+            std::fs::write(
+                dir.join("inline.toml"),
+                format!("[inline]\nspool_dir = \"spool\"\nledger = \"ledger\"\n{destination}"),
+            )?;
+            let mut recorder = Running::recorder(dir, 1, ("", "--inline-config inline.toml"))?;
+            let ((sent, rate), (cpu_ns, said)) = (flood(dir)?, recorder.stop()?);
+            let derived = number_before(&said, "datagrams derived")?;
+            let spooled = number_before(&shell(dir, "du -sb spool")?.out, "spool")?;
+            Ok([rate, cpu_ns / derived, sent - derived, spooled / derived])
         })?;
-        let (rate, said) = (sent / started.elapsed().as_secs_f64(), recorder.stop()?);
-        let derived = said
-            .split(" datagrams derived")
-            .next()
-            .and_then(|it| it.rsplit(' ').next()?.parse::<f64>().ok());
-        let derived = derived.with_context(|| format!("the recorder said: {said}"))?;
-        let files = std::fs::read_dir(dir.path().join("spool/f0"))?
-            .filter_map(|it| it.ok()?.metadata().ok());
-        let spooled = files.map(|it| it.len()).sum::<u64>() as f64;
-        anyhow::Ok([rate, (children_ns() - before) / derived, sent - derived, spooled / derived])
-    };
-    let endpoint = crate::offline::discarding_server()?;
-    let runs: Vec<_> = (0..bench.runs).map(|_| run(&endpoint)).collect::<anyhow::Result<_>>()?;
-    let (rate, cost, lost) = (
-        median(&runs, |it| it[0]),
-        median(&runs, |it| it[1]),
-        runs.iter().map(|it| it[2]).sum::<f64>(),
-    );
-    println!("Inline mode: {cost:.0} ns a datagram at {rate:.0} a second, {lost} lost in all runs");
-    println!("Its spool: {:.1} bytes a datagram", run("http://127.0.0.1:1")?[3]);
+        let [rate, cost, lost, spooled] = [0, 1, 2, 3].map(|nth| median(&runs, |it| it[nth]));
+        row(
+            "Inline mode, when the server | Sent a second | ns a datagram | Lost | Spool bytes a datagram",
+            format!("{name} | {rate:.0} | {cost:.0} | {lost} | {spooled:.1}"),
+        );
+    }
     Ok(())
-}
-
-/// Interrupts are charged to no process, so this counts what a busy loop on the same CPU loses.
-pub fn idle(bench: &Bench) -> anyhow::Result<()> {
-    let stolen = || {
-        let (started, mut latest, mut stolen) = (Instant::now(), Instant::now(), Duration::ZERO);
-        while latest - started < Duration::from_secs(5) {
-            let step = std::mem::replace(&mut latest, Instant::now());
-            stolen +=
-                Some(latest - step).filter(|it| *it > Duration::from_micros(1)).unwrap_or_default();
-        }
-        100.0 * stolen.as_secs_f64() / 5.0
-    };
-    let allowed = cpus::allowed()?;
-    cpus::pin(&allowed[allowed.len() - 1..])?;
-    let run = |_| {
-        let (alone, dir) = (stolen(), bench.scratch()?);
-        let mut recorder = Running::recorder(dir.path(), 15, None)?;
-        sleep(Duration::from_secs(1));
-        let before = threads_ns(recorder.0.id(), &[""])?;
-        let beside = stolen();
-        let own = (threads_ns(recorder.0.id(), &[""])? - before) / 5e7;
-        recorder.stop().map(|_| (beside - alone, own))
-    };
-    let runs: Vec<_> = (0..bench.runs).map(run).collect::<anyhow::Result<_>>()?;
-    let (all, own) = (median(&runs, |it| it.0), median(&runs, |it| it.1));
-    println!("15 idle feeds: {all:.2}% of a core with interrupts, {own:.2}% in the process");
-    Ok(cpus::pin(&allowed)?)
 }
