@@ -150,7 +150,7 @@ impl Load {
             let loaded = ledger.as_ref().map_or(object.derived.load(Relaxed), |it| {
                 it.get(object_key, sha256).filter(has_recipe).is_some()
             });
-            let counts = !object.passed_over.load(Relaxed) && !(by_recipe && recipe.is_empty());
+            let counts = !(object.passed_over.load(Relaxed) || by_recipe && recipe.is_empty());
             counts && (!loaded || held.contains(object_key) || object.reload.load(Relaxed))
         };
         let ends: Vec<_> =

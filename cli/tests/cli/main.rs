@@ -3,6 +3,7 @@
 mod admin;
 mod capture;
 mod config;
+#[cfg(feature = "rows")]
 mod conformance;
 mod devices;
 mod disk;

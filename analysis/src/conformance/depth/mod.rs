@@ -107,7 +107,9 @@ impl Depth {
             }
             Message::OrderExecute(it) => {
                 refdata.bounded(Rule::FillPriceBound, it.instrument_id(), it.price(), at, court);
-                self.instrument(it.instrument_id()).map(|own| own.trades.fill(it.trade_id(), at));
+                if let Some(own) = self.instrument(it.instrument_id()) {
+                    own.trades.fill(it.trade_id(), at);
+                }
                 (it.instrument_id(), it.instrument_seq())
             }
             Message::SnapshotLevel(it) => return self.groups.level(it, at, court),
@@ -134,14 +136,17 @@ impl Depth {
             Message::Trade(it) if court.is_by_order() => self.trade(it, payload, at, court),
             Message::BatchBoundary(it) if court.is_by_order() => self.batch(it, at, court),
             Message::InstrumentReset(it) => {
-                self.instrument(it.instrument_id())
-                    .map(|own| own.reset(it.new_anchor_seq(), at, court));
+                if let Some(own) = self.instrument(it.instrument_id()) {
+                    own.reset(it.new_anchor_seq(), at, court);
+                }
             }
             Message::SnapshotBegin(it, depth) => {
                 let depth_bound = depth.map_or(0, |it| it.depth_bound());
                 let interrupted = self.groups.begin(it, depth_bound, at, court);
                 interrupted.into_iter().for_each(|group| self.queue(group));
-                self.instrument(it.instrument_id()).map(|own| own.begin_snapshot(it, at, court));
+                if let Some(own) = self.instrument(it.instrument_id()) {
+                    own.begin_snapshot(it, at, court);
+                }
             }
             Message::SnapshotEnd(it) => {
                 self.groups.end(it, at, court).into_iter().for_each(|group| self.queue(group));

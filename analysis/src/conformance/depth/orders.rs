@@ -110,7 +110,7 @@ impl Orders {
     /// The least order that differs, as this book and as the snapshot has it.
     pub fn difference(&self, snapshot: &Self) -> Option<(String, String)> {
         let shown = |book: &Self, id: &u64| book.resting.get(id).copied();
-        let differs = |id: &&u64| match [self, snapshot].map(|book| shown(book, *id)) {
+        let differs = |id: &&u64| match [self, snapshot].map(|book| shown(book, id)) {
             both if both.iter().flatten().any(Order::is_hidden) => false,
             [ours, theirs] => ours.map(|it| it.terms()) != theirs.map(|it| it.terms()),
         };
