@@ -125,7 +125,7 @@ fn expand(sql: &str, (from, to): (u64, u64)) -> String {
         .replace("$__toTime", &format!("toDateTime({to})"))
 }
 
-/// Two sites with gaps, and two that race on a market.
+/// Two sites with gaps, two that race on a market, and a venue that is ahead of both.
 fn fill(rig: &Rig, store: &Store, start_ns: u64) {
     archive(rig, "ams", start_ns, 1995..2000);
     archive(rig, "fra", start_ns, 5990..5993);
@@ -147,6 +147,12 @@ fn fill(rig: &Rig, store: &Store, start_ns: u64) {
         configure(rig, site, market, &store.table(&store.endpoint));
         load(rig, "--once").ok();
     }
+    let columns = "feed, symbol, book_key, price_exp, qty_exp";
+    store.execute(&format!(
+        "INSERT INTO db.venue_book_top (observation, recv_ts, change_index, {columns})
+        SELECT 'venue', recv_ts - INTERVAL 1 MILLISECOND, message_index, {columns}
+        FROM db.book_top WHERE site = 'nyc'"
+    ));
 }
 
 #[test]
