@@ -7,6 +7,7 @@ use std::time::Duration;
 use dz_storage::CaptureFile;
 use dz_wire::synth::GROUP;
 use dz_wire::{Datagram, Source};
+use nix::sys::signal::Signal;
 
 use crate::Bench;
 use crate::measure::Target::{Cheaper, Within};
@@ -24,6 +25,8 @@ const LOSSES: &str = "Traffic | Sent a second | Lost in all runs";
 struct Cost {
     to_disk: f64,
     whole_job: f64,
+    /// The same, without start-up and shutdown.
+    running: f64,
     /// Stored, for each datagram.
     bytes: f64,
     lost: f64,
@@ -34,17 +37,20 @@ struct Cost {
 /// `dir` holds the traffic.
 fn ours(dir: &Path, feeds: u8, capture: &str) -> anyhow::Result<Cost> {
     let mut recorder = Running::recorder(dir, feeds, (&format!("{ARCHIVE}{capture}"), ""))?;
-    let (sent, rate) = flood(dir)?;
+    let (started, (sent, rate)) = (recorder.cpu_ns()?, flood(dir)?);
     sleep(SETTLE);
-    let afterwards = recorder.threads_ns(&["compressor", "hasher", "manifest"])?;
-    let (to_disk, peak_mebibytes) =
-        (recorder.threads_ns(&[""])? - afterwards, recorder.peak_mebibytes()?);
+    let to_disk =
+        recorder.cpu_ns()? - recorder.threads_ns(&["compressor", "hasher", "manifest"])?;
+    recorder.signal(Signal::SIGUSR1)?;
+    shell(dir, "timeout 600 sh -c 'while ls staging/* | grep -q segment; do sleep 0.1; done'")?;
+    let (running, peak_mebibytes) = (recorder.cpu_ns()? - started, recorder.peak_mebibytes()?);
     let (whole_job, manifests) = (recorder.stop()?.0, manifests(dir));
     let kept = manifests.iter().map(|it| it.datagram_count).sum::<u64>() as f64;
     let bytes = manifests.iter().map(|it| it.byte_count).sum::<u64>() as f64;
     shell(dir, "rm -r staging completed")?;
-    let [to_disk, whole_job, bytes] = [to_disk, whole_job, bytes].map(|it| it / kept);
-    Ok(Cost { to_disk, whole_job, bytes, lost: sent - kept, rate, peak_mebibytes })
+    let [to_disk, whole_job, running, bytes] =
+        [to_disk, whole_job, running, bytes].map(|it| it / kept);
+    Ok(Cost { to_disk, whole_job, running, bytes, lost: sent - kept, rate, peak_mebibytes })
 }
 
 /// `line` writes `peer.pcap`. Only with `compresses` is the whole job done.
@@ -146,8 +152,8 @@ pub fn many_feeds(bench: &Bench) -> anyhow::Result<()> {
         let runs =
             bench.repeat(|| [15, 1].into_iter().map(run).collect::<anyhow::Result<Vec<_>>>())?;
         compare(
-            ["15 feeds, whole job", kind.name(), "one feed", "ns"],
-            &pairs(&runs, (0, 1), |it| it.whole_job),
+            ["15 feeds, once started", kind.name(), "one feed", "ns"],
+            &pairs(&runs, (0, 1), |it| it.running),
             Within(1.3),
         );
         for (nth, feeds, name) in

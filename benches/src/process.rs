@@ -108,6 +108,16 @@ impl Running {
         Ok(total)
     }
 
+    /// Of all its threads so far, those that have ended included.
+    pub fn cpu_ns(&self) -> anyhow::Result<f64> {
+        let clock = nix::time::clock_getcpuclockid(Pid::from_raw(self.0.id() as i32))?;
+        Ok(std::time::Duration::from(clock.now()?).as_nanos() as f64)
+    }
+
+    pub fn signal(&self, signal: Signal) -> anyhow::Result<()> {
+        Ok(kill(Pid::from_raw(self.0.id() as i32), signal)?)
+    }
+
     pub fn peak_mebibytes(&self) -> anyhow::Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
         let line = status.lines().find(|it| it.starts_with("VmHWM")).unwrap_or_default();
@@ -116,7 +126,7 @@ impl Running {
 
     /// Returns the CPU nanoseconds of its whole life, and what else it said.
     pub fn stop(&mut self) -> anyhow::Result<(f64, String)> {
-        kill(Pid::from_raw(self.0.id() as i32), Signal::SIGINT)?;
+        self.signal(Signal::SIGINT)?;
         self.wait()
     }
 

@@ -25,7 +25,12 @@ pub fn against_tcpreplay(bench: &Bench) -> anyhow::Result<()> {
             bench.write(kind, &dir.join("traffic"), 1)?;
             shell(dir, "dz-recorder extract traffic -o whole.pcap; rm -r traffic")?;
             // tcpreplay cannot fragment, and both are given the same file.
-            shell(dir, "tcpdump -r whole.pcap -w - less 1514 > traffic")?;
+            shell(dir, "tcpdump -r whole.pcap -w - less 1514 > fits.pcap")?;
+            // With the group's own MAC, as ours sends, the kernel does as much for its frames.
+            shell(
+                dir,
+                "tcprewrite --enet-dmac=01:00:5e:7c:00:0a --fixcsum -i fits.pcap -o traffic",
+            )?;
             let theirs = shell(
                 dir,
                 &format!("taskset -c {} tcpreplay -i pub0 -K --topspeed traffic", first_cpu()),

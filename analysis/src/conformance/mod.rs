@@ -58,7 +58,7 @@ pub struct Options {
     pub magic: Option<u16>,
     /// Nobody has said which port has which role, so each one's first messages decide.
     pub finds_roles: bool,
-    /// A missing datagram is awaited for 5 s, and until this many more have come.
+    /// A missing datagram is awaited until at least this many more have come.
     pub reorder_window: usize,
     /// Snapshots running that a market-by-order book must differ from, to be a violation.
     pub confirm_cycles: u32,

@@ -13,8 +13,9 @@ use crate::loss::GAP_OPEN_NS;
 const DIGESTS: usize = 1024;
 /// A number that is used again this near the highest is a repeat, and further back a restart.
 const REPEAT_MAX: u64 = 16;
-/// Of datagrams that wait for a missing one. Past this, it is given up early.
-const QUEUED_MAX: usize = 64 << 20;
+/// Of datagrams that wait for a missing one. Past this and the window, it is given up early.
+const QUEUED_MAX: usize = 2 << 20;
+const SPARES_MAX: usize = 4096;
 
 /// The datagrams that have been judged with none missed between them, up to the latest.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -181,13 +182,10 @@ impl Port {
         let head = self.queue.front()?.at;
         // At a cold start nothing is known to be missing, so only the window is waited for.
         let is_due = |now_ns: u64| {
-            let waited_ns = now_ns.abs_diff(head.recv_ns);
-            match run.latest {
-                Some(_) => self.queue.len() > window && waited_ns > GAP_OPEN_NS,
-                None => self.queue.len() > window,
-            }
+            let has_waited = run.latest.is_none() || now_ns.abs_diff(head.recv_ns) > GAP_OPEN_NS;
+            self.queue.len() > window && (has_waited || self.queued_bytes > QUEUED_MAX)
         };
-        if head.seq != run.next() && !now_ns.is_none_or(is_due) && self.queued_bytes <= QUEUED_MAX {
+        if head.seq != run.next() && !now_ns.is_none_or(is_due) {
             return None;
         }
         let held = self.queue.pop_front()?;
@@ -196,7 +194,7 @@ impl Port {
     }
 
     pub fn recycle(&mut self, held: Held) {
-        if self.spare.len() < DIGESTS {
+        if self.spare.len() < SPARES_MAX {
             self.spare.push(held.payload);
         }
     }

@@ -310,3 +310,16 @@ fn a_falling_batch_id_is_only_suspected_for_a_while_after_a_gap() {
     let counts = judge_whole(&it.arrivals(), &Options::default()).of(Rule::BatchOrder);
     assert_eq!((counts.suspected, counts.violation), (1, 1));
 }
+
+#[test]
+fn snapshots_that_lag_far_behind_their_deltas_are_audited_after_the_first() {
+    let mut it = Script::new(Mbp, 3, false);
+    it.step_ns = 1000;
+    for _ in 0..3 {
+        let taken = it.take_snapshot(A);
+        (0..40_000).for_each(|nth| _ = it.fill(A, 1, 1 + nth % 9));
+        it.send_snapshot(taken);
+    }
+    let totals = judge_whole(&it.arrivals(), &Options::default());
+    assert_eq!((totals.of(Rule::LevelsAudit).pass, totals.examples), (2, vec![]));
+}

@@ -8,9 +8,9 @@ use fastrand::Rng;
 use crate::script::{A, B, MILLISECOND, Script};
 use crate::{Arrival, Totals, judge_in_objects, judge_whole};
 
-/// `DZ_TEST_SEEDS` runs more.
+/// `SCENARIOS` runs more.
 fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("DZ_TEST_SEEDS").map_or(600, |it| it.parse().unwrap())
+    0..std::env::var("SCENARIOS").map_or(600, |it| it.parse().unwrap())
 }
 
 /// A start and an end anywhere, and loss, copies and delays at rates of their own.

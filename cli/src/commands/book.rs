@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::ensure;
-use dz_analysis::market::{Book, Books, Channel, Statement};
+use dz_analysis::market::{Book, Books, Channel, Listener, Refusal, Statement};
 use dz_schemas::Uncertainty;
 use dz_storage::{Recording, parse_time};
 use dz_wire::{Datagram, Ending, Note, Observer, Source};
@@ -39,8 +39,18 @@ pub struct Args {
     json: bool,
 }
 
+/// Counts what had no room for a book.
+#[derive(Default)]
+struct Overflow(u64);
+
+impl Listener for Overflow {
+    fn refuse(&mut self, why: Refusal) {
+        self.0 += u64::from(matches!(why, Refusal::TooManyInstruments | Refusal::TooManyChannels));
+    }
+}
+
 /// Passes on only what had happened by an instant.
-struct Until(u64, Books);
+struct Until(u64, Books<Overflow>);
 
 impl Observer for Until {
     #[inline]
@@ -128,7 +138,7 @@ impl Args {
         Ok(problems.exit_code())
     }
 
-    fn read(&self, recording: &Recording, problems: &Problems) -> anyhow::Result<Books> {
+    fn read(&self, recording: &Recording, problems: &Problems) -> anyhow::Result<Books<Overflow>> {
         let (mut until, mut recording) =
             (Until(self.at.unwrap_or(u64::MAX), Books::default()), recording.clone());
         // The first object after the instant says whether the instant was watched.
@@ -147,6 +157,9 @@ impl Args {
             Ok(())
         })?;
         until.1.finish();
+        if let Overflow(count @ 1..) = until.1.listener {
+            problems.add(format_args!("{}: some books are left out, since {count} messages were of more instruments or channels than can be kept; cut the input by source or channel with `extract`", recording.identity.site));
+        }
         Ok(until.1)
     }
 }

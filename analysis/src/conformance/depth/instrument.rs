@@ -29,6 +29,14 @@ pub(super) struct Entry {
     pub unbroken_from: u64,
 }
 
+/// A message's first `LEN` bytes, for an [`Entry`]. A copy of a fixed length is far quicker.
+#[inline(always)]
+pub(super) fn padded<const LEN: usize>(message: &[u8]) -> [u8; OrderExecute::LEN] {
+    let mut bytes = [0; OrderExecute::LEN];
+    bytes[..LEN].copy_from_slice(&message[..LEN]);
+    bytes
+}
+
 impl Entry {
     pub fn at(&self) -> At {
         At { role: Mktdata, seq: self.seq, recv_ns: self.recv_ns, send_ns: 0 }
@@ -83,6 +91,11 @@ impl Instrument {
         self.journal.len()
     }
 
+    /// Whether a delta after this number has been applied.
+    pub fn has_passed(&self, anchor: u64) -> bool {
+        self.settled.is_some_and(|it| it.seq > anchor)
+    }
+
     /// The deltas that are remembered, latest first.
     #[inline]
     fn deltas(&self) -> impl Iterator<Item = &Entry> {
@@ -93,14 +106,11 @@ impl Instrument {
     pub fn delta(
         &mut self,
         counter: u32,
-        message: &[u8],
+        bytes: [u8; OrderExecute::LEN],
         batches: u32,
         at: &At,
         court: &mut Court<'_>,
     ) {
-        let mut bytes = [0; OrderExecute::LEN];
-        let len = message.len().min(bytes.len());
-        bytes[..len].copy_from_slice(&message[..len]);
         let unbroken_from = court.run(Mktdata).from;
         let entry =
             Entry { bytes, counter, batches, seq: at.seq, recv_ns: at.recv_ns, unbroken_from };

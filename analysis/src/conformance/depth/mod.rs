@@ -14,9 +14,9 @@ mod rotation;
 use std::collections::VecDeque;
 
 use dz_wire::PortRole::{Mktdata, Snapshot};
-use dz_wire::message::{BatchBoundary, Message, Messages, Trade};
+use dz_wire::message::*;
 use dz_wire::{Feed, SECOND};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::era::Court;
@@ -26,13 +26,14 @@ use super::{INSTRUMENTS_MAX, Rule};
 use crate::loss::GAP_OPEN_NS;
 use crate::market::sorted;
 use group::{Group, Groups};
-use instrument::Instrument;
+use instrument::{Instrument, padded};
 use rotation::Rotation;
 
 /// How long a delta waits for a snapshot from before it, and a snapshot for its deltas.
 const PATIENCE_NS: u64 = 30 * SECOND;
-/// Deltas of one channel in journals. Past this, the older half is applied.
-const JOURNALLED_MAX: usize = 1 << 19;
+/// Deltas of one channel in journals, past which the older half is applied. The first stays in
+/// cache. The second is for a channel whose snapshots have come too late for it.
+const JOURNALLED_MAX: [usize; 2] = [1 << 15, 1 << 19];
 /// Snapshots of one channel that wait, each counted with its records.
 const PENDING_MAX: usize = 1 << 20;
 /// A snapshot may overtake this many mktdata datagrams inside the publisher, or for this long.
@@ -45,6 +46,7 @@ pub(super) struct Depth {
     #[serde(serialize_with = "sorted")]
     index: HashMap<u32, usize>,
     journalled: usize,
+    snapshots_lag: bool,
     groups: Groups,
     pending: VecDeque<Group>,
     pending_records: usize,
@@ -97,20 +99,26 @@ impl Depth {
         at: &At,
         court: &mut Court<'_>,
     ) {
-        let (id, counter) = match message {
-            Message::LevelUpdate(it) => (it.instrument_id(), it.instrument_seq()),
-            Message::BookClear(it) => (it.instrument_id(), it.instrument_seq()),
-            Message::OrderCancel(it) => (it.instrument_id(), it.instrument_seq()),
+        let (id, counter, bytes) = match message {
+            Message::LevelUpdate(it) => {
+                (it.instrument_id(), it.instrument_seq(), padded::<{ LevelUpdate::LEN }>(bytes))
+            }
+            Message::BookClear(it) => {
+                (it.instrument_id(), it.instrument_seq(), padded::<{ BookClear::LEN }>(bytes))
+            }
+            Message::OrderCancel(it) => {
+                (it.instrument_id(), it.instrument_seq(), padded::<{ OrderCancel::LEN }>(bytes))
+            }
             Message::OrderAdd(it) => {
                 refdata.bounded(Rule::AddPriceBound, it.instrument_id(), it.price(), at, court);
-                (it.instrument_id(), it.instrument_seq())
+                (it.instrument_id(), it.instrument_seq(), padded::<{ OrderAdd::LEN }>(bytes))
             }
             Message::OrderExecute(it) => {
                 refdata.bounded(Rule::FillPriceBound, it.instrument_id(), it.price(), at, court);
                 if let Some(own) = self.instrument(it.instrument_id()) {
                     own.trades.fill(it.trade_id(), at);
                 }
-                (it.instrument_id(), it.instrument_seq())
+                (it.instrument_id(), it.instrument_seq(), padded::<{ OrderExecute::LEN }>(bytes))
             }
             Message::SnapshotLevel(it) => return self.groups.level(it, at, court),
             Message::SnapshotOrder(it) => return self.groups.order(it, refdata, at, court),
@@ -126,7 +134,7 @@ impl Depth {
         };
         instrument.delta(counter, bytes, batches, at, court);
         self.journalled += 1;
-        if self.journalled > JOURNALLED_MAX {
+        if self.journalled > self.journal_room() {
             self.shed(court);
         }
     }
@@ -196,16 +204,28 @@ impl Depth {
         self.batches.0 = self.batches.0.wrapping_add(1);
     }
 
+    #[inline]
+    fn journal_room(&self) -> usize {
+        JOURNALLED_MAX[usize::from(self.snapshots_lag)].max(4 * self.instruments.len())
+    }
+
+    /// Of the snapshots that have begun and are not judged. Their books must not move on.
+    fn in_hand(&self) -> HashSet<u32> {
+        self.pending.iter().map(|it| it.instrument_id).chain(self.groups.open_id()).collect()
+    }
+
     /// `journalled` only rises, so this first finds how many there really are.
     #[cold]
     fn shed(&mut self, court: &mut Court<'_>) {
         let count = |all: &[Instrument]| all.iter().map(Instrument::journalled).sum();
+        let crowded = self.journal_room() / 4 * 3;
         self.journalled = count(&self.instruments);
-        if self.journalled > JOURNALLED_MAX / 4 * 3 {
-            self.instruments
-                .iter_mut()
-                .for_each(|it| it.apply_first(it.journalled().div_ceil(2), court));
+        if self.journalled > crowded {
+            let spared = if self.snapshots_lag { HashSet::default() } else { self.in_hand() };
+            let others = self.instruments.iter_mut().filter(|it| !spared.contains(&it.id));
+            others.for_each(|it| it.apply_first(it.journalled().div_ceil(2), court));
             self.journalled = count(&self.instruments);
+            self.snapshots_lag |= self.journalled > crowded;
         }
     }
 
@@ -266,7 +286,9 @@ impl Depth {
                 });
             }
             let (id, is_regular) = (group.instrument_id, instrument.is_regular(&group, court));
+            let is_late = instrument.has_passed(group.anchor);
             instrument.snapshot(group, anchor, court);
+            self.snapshots_lag |= is_late;
             self.rotation.snapshot(id, is_regular && anchor == Outcome::Pass, &begin, court);
         }
     }
@@ -275,9 +297,7 @@ impl Depth {
         let until_ns = now_ns.saturating_sub(PATIENCE_NS);
         self.groups.check_run(court);
         self.settle(Some(until_ns), court);
-        // Whatever a snapshot in hand is of must not move on.
-        let in_hand = self.pending.iter().map(|it| it.instrument_id).chain(self.groups.open_id());
-        let in_hand: foldhash::HashSet<_> = in_hand.collect();
+        let in_hand = self.in_hand();
         for instrument in self.instruments.iter_mut().filter(|it| !in_hand.contains(&it.id)) {
             instrument.sweep(until_ns, self.batches.0, court);
         }

@@ -12,7 +12,7 @@ use crate::config::read_text;
 /// Durations are nanoseconds, and 0 is the same as none.
 #[derive(clap::Args, Default)]
 pub struct Judging {
-    /// Wait for a missing datagram until this many more have come, besides 5 s [default: 8]
+    /// Wait for a missing datagram until at least this many more have come [default: 8]
     #[arg(long, value_name = "DATAGRAMS")]
     pub reorder_window: Option<u16>,
     /// Snapshots running that a market-by-order book must differ from [default: 2]
