@@ -18,8 +18,10 @@ pub struct Archive {
 impl Archive {
     #[track_caller]
     pub fn read(dir: &Path) -> Self {
-        let (found, mut archive, mut decoder) =
-            (Found::at(&[dir.into()]), Self::default(), Decoder::default());
+        // The shared pool's threads are outside this test's mount namespace.
+        let pool = rayon::ThreadPoolBuilder::new().build().unwrap();
+        let found = pool.install(|| Found::at(&[dir.into()]));
+        let (mut archive, mut decoder) = (Self::default(), Decoder::default());
         assert!(found.errors.is_empty() && found.unpaired.is_empty(), "{found:?}");
         for input in found.recordings.into_iter().flat_map(|it| it.inputs) {
             archive.manifests.extend(dz_storage::verify(&input.path).unwrap().manifest);
