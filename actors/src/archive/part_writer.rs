@@ -22,7 +22,8 @@ use crate::capture::{Captured, Drained, Full, LINGER, Now, Output, Sink};
 const MEMORY: (usize, usize) = (6 << 20, 44 << 20);
 /// The shortest holds a preamble and the largest packet.
 const CHUNK_LENGTHS: std::ops::Range<usize> = 96 << 10..2 << 20;
-const FLUSH_AFTER: Duration = Duration::from_millis(40);
+/// Well within the 250 ms that a kill may cost. Each flush is a write, and is padded.
+const FLUSH_AFTER: Duration = Duration::from_millis(100);
 /// A file whose writes fail for this long, other than for want of space, is given up for a new one.
 const ABANDON_AFTER: Duration = Duration::from_secs(3);
 
