@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use dz_runtime::ActorState;
 use dz_storage::staging::RunId;
-use dz_wire::Identity;
+use dz_wire::{Identity, PortRole, SECOND};
 
 use crate::archive::Archive;
 use crate::capture::{LinkReport, TapReport};
@@ -80,6 +80,45 @@ impl FeedBoard {
     pub fn taps(&self) -> Vec<TapReport> {
         self.taps.iter().map(|tap| lock(tap).clone()).collect()
     }
+
+    /// Each port that is configured.
+    pub fn ports(&self, now_ns: u64) -> Vec<PortStatus> {
+        let joined_ns = self.link.joined_ns.load(Relaxed);
+        let status = |&(role, port): &(PortRole, u16)| {
+            let of_tap = |tap: &Arc<_>| {
+                lock::<TapReport>(tap).health.counters.roles[role as usize].latest_ns
+            };
+            let latest_ns = self.taps.iter().map(of_tap).max().filter(|ns| *ns > 0);
+            let is_recent = |ns: u64| now_ns.saturating_sub(ns) < silence_limit_ns(role);
+            let is_receiving = latest_ns.is_some_and(is_recent);
+            let is_overdue = !is_receiving && !is_recent(joined_ns);
+            PortStatus { role, port, latest_ns, is_receiving, is_overdue }
+        };
+        self.settings.ports.iter().map(status).collect()
+    }
+}
+
+/// Twice the longest heartbeat interval in use, or twice the specs' snapshot cycle.
+fn silence_limit_ns(role: PortRole) -> u64 {
+    if role == PortRole::Snapshot { 30 * SECOND } else { 10 * SECOND }
+}
+
+pub(crate) struct PortStatus {
+    pub role: PortRole,
+    pub port: u16,
+    pub latest_ns: Option<u64>,
+    pub is_receiving: bool,
+    /// It is not, and has been joined for long enough to be.
+    pub is_overdue: bool,
+}
+
+/// The ports that a live publisher would have been heard on by now. Mktdata gets no time to start
+/// once another port is heard, since the feed is of no use without it.
+pub(crate) fn silent(ports: &[PortStatus]) -> impl Iterator<Item = &PortStatus> {
+    let any_is_heard = ports.iter().any(|it| it.is_receiving);
+    ports.iter().filter(move |it| {
+        it.is_overdue || (it.role == PortRole::Mktdata && any_is_heard && !it.is_receiving)
+    })
 }
 
 impl Board {
@@ -101,9 +140,15 @@ impl Board {
     pub fn unready(&self) -> Vec<String> {
         let mut reasons = self.unhealthy();
         reasons.extend(self.actors.get().is_none().then(|| "starting".to_owned()));
-        for (index, FeedBoard { settings, link, .. }) in self.feeds.iter().enumerate() {
-            let because = |why| format!("feed {} {why}", settings.spec);
-            reasons.extend((!link.joined.load(Relaxed)).then(|| because("is not joined")));
+        for (index, feed) in self.feeds.iter().enumerate() {
+            let because = |why: &str| format!("feed {} {why}", feed.settings.spec);
+            if feed.link.is_joined() {
+                for PortStatus { role, port, .. } in silent(&feed.ports(dz_runtime::wall_ns())) {
+                    reasons.push(because(&format!("hears nothing on its {role} port, {port}")));
+                }
+            } else {
+                reasons.push(because("is not joined"));
+            }
             reasons.extend((!self.store.is_writable(index)).then(|| because("cannot be written")));
         }
         reasons

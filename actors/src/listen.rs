@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use dz_storage::{Decoder, Packet};
-use dz_wire::packet::Link;
+use dz_wire::packet::{Inspection, Link};
 use dz_wire::{Flow, Observer, Source, StampKind};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
@@ -66,6 +66,7 @@ impl Source for Listener {
                 wire_len: frame.len() as u32,
                 role: None,
                 drops_before: 0,
+                inspection: Inspection::NotDone,
             };
             self.decoder.decode(&packet, |datagram| observer.datagram(datagram));
         }

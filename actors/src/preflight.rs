@@ -3,10 +3,11 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use dz_wire::Unwatched;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, Uid, User, faccessat};
 
-use crate::capture::{Netlink, open_packet_socket, receive_buffer_cap};
+use crate::capture::{Netlink, describe_watch, open_packet_socket, receive_buffer_cap};
 use crate::{ArchiveSettings, CaptureMode, FeedSettings, Settings};
 
 pub(crate) const NET_RAW_FIX: &str = "set AmbientCapabilities=CAP_NET_RAW in the systemd unit, run \
@@ -111,6 +112,30 @@ fn mount_of(dir: &Path) -> (Option<u64>, Option<String>) {
     (dir.metadata().ok().map(|it| it.dev()), mount_id())
 }
 
+/// The devices whose drops and outages would be declared for `feed`, the captured one first.
+pub fn watched_devices(feed: &FeedSettings, mode: CaptureMode) -> Vec<String> {
+    let (devices, _) = describe_watch(feed, mode).ok().flatten().unwrap_or_default();
+    devices.into_iter().map(|it| it.name).collect()
+}
+
+fn unwatched(feed: &FeedSettings, mode: CaptureMode) -> Vec<String> {
+    let (devices, places) = describe_watch(feed, mode).ok().flatten().unwrap_or_default();
+    let warning = |place: Unwatched| {
+        let with_xdp: Vec<_> = devices.iter().filter(|it| it.has_xdp).map(|it| &*it.name).collect();
+        let fix = match place {
+            Unwatched::Xdp => format!("detach it from {}", with_xdp.join(" and ")),
+            Unwatched::Underlay => "set feed.underlay, and run in the NIC's namespace".into(),
+            _ => "give the recorder CAP_NET_RAW".into(),
+        };
+        let effect = match place.withholds() {
+            true => "so its gaps will blame nobody",
+            false => "so what one dropped would look like the network's loss",
+        };
+        format!("feed {}: not watched: {}, {effect}; {fix}", feed.spec, place.meaning())
+    };
+    places.iter().map(warning).collect()
+}
+
 /// What will not stop the recorder, but may cost it traffic.
 pub fn warnings(settings: &Settings) -> Vec<String> {
     let mut warnings = Vec::new();
@@ -122,6 +147,9 @@ pub fn warnings(settings: &Settings) -> Vec<String> {
             "capture.buffer asks for {wanted} bytes, but the kernel capped it at {granted}; \
              run `sysctl net.core.rmem_max={wanted}`"
         ));
+    }
+    for feed in &settings.feeds {
+        warnings.extend(unwatched(feed, settings.capture.mode));
     }
     let Ok(netlink) = Netlink::new() else { return warnings };
     for FeedSettings { spec, interface, underlay, .. } in &settings.feeds {

@@ -26,7 +26,7 @@ pub struct FeedSettings {
     pub group: Ipv4Addr,
     /// A device name, or in socket mode an address. Unset lets the routing table choose.
     pub interface: Option<String>,
-    /// The device under a tunnel, if the tunnel does not name it.
+    /// The NIC under a tunnel, if the route to the tunnel's remote end does not name it.
     pub underlay: Option<String>,
     /// In the order of [`PortRole::ALL`].
     pub ports: Vec<(PortRole, u16)>,
@@ -57,7 +57,8 @@ impl FeedSettings {
             source: None,
         };
         let roles_joined = self.ports.iter().map(joined).collect();
-        ObjectHeader { identity: identity.clone(), feed: self.spec.clone(), framing, roles_joined }
+        let (identity, feed) = (identity.clone(), self.spec.clone());
+        ObjectHeader { identity, feed, framing, roles_joined, watches_host: true }
     }
 }
 

@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use foldhash::quality::FixedState;
 
 use crate::loss::Findings;
+use crate::overruns::{OverrunClaims, Rivals};
 
 /// How far apart two sites' clocks may be.
 pub const CLOCK_SLACK_NS: u64 = 60 * SECOND;
@@ -170,12 +171,14 @@ struct Witness {
 pub struct Sites {
     names: Vec<Arc<str>>,
     days: HashMap<(ChannelInstance, Ipv4Addr), Vec<(usize, u64)>>,
+    /// Set it once every gap is known.
+    pub rivals: Rivals,
 }
 
 impl Sites {
     /// Takes each vantage's site.
     pub fn new(names: Vec<Arc<str>>) -> Self {
-        Self { names, days: HashMap::default() }
+        Self { names, ..Self::default() }
     }
 
     /// `vantage` has some of this instance of a group, in an object that starts at `start_ns`.
@@ -254,18 +257,25 @@ impl<'a> Hearing<'a> {
     /// Appends the pieces of `gap`, which was the `index`th of those given.
     pub fn rule<'b>(&self, index: usize, gap: &'b GapRow, pieces: &mut Vec<Piece<'b>>) {
         let (names, others) = (&self.sites.names, self.sites.others(self.vantage, gap));
+        let first = pieces.len();
         split(names, (self.vantage, gap), &self.witnesses[index], &others, pieces);
+        if gap.reason == Reason::InterfaceOverruns && self.sites.rivals.contest(self.vantage, gap) {
+            pieces[first..].iter_mut().for_each(|piece| piece.reason = Reason::InterfaceDrops);
+        }
     }
 }
 
 /// Every vantage's gaps, in order, split wherever the verdict changes.
 pub fn compare(vantages: &[Vantage]) -> Vec<Piece<'_>> {
     let mut sites = Sites::new(vantages.iter().map(|it| it.site.clone()).collect());
+    let mut claims = OverrunClaims::default();
     for (vantage, Vantage { findings, .. }) in vantages.iter().enumerate() {
         for row in &findings.coverage {
             sites.record(vantage, (row.instance(), row.group_addr), row.start_ts.0);
         }
+        findings.gaps.iter().for_each(|gap| claims.add(vantage, gap));
     }
+    sites.rivals = Rivals::from_iter([claims]);
     let mut pieces = Vec::new();
     for (vantage, Vantage { findings: Findings { gaps, .. }, .. }) in vantages.iter().enumerate() {
         let mut hearing = Hearing::new(&sites, vantage, gaps);

@@ -22,6 +22,7 @@ mod deriver;
 pub mod incident;
 pub mod loss;
 pub mod market;
+pub mod overruns;
 pub mod venue;
 
 pub use deriver::{Deriver, Deriving, MarketData, Refusals};

@@ -46,6 +46,49 @@ tests:
           - {labels: '{alertname="DzRecorderDown"}', value: 1}
           - {labels: '{alertname="DzLoaderDown"}', value: 1}
 
+  - name: loss in the host and in the feed, but not other traffic's drops
+    interval: 1m
+    input_series:
+      - {series: 'dz_recorder_host_drops_total{site="ams", cause="host"}', values: 0x4 9x30}
+      - {series: 'dz_recorder_host_drops_total{site="fra", cause="ip_discards"}', values: 0+50x35}
+      - {series: 'dz_recorder_missing_datagrams_total{site="fra"}', values: 7x4 8x30}
+      - {series: 'dz_recorder_host_drops_total{site="lon", cause="ip_discards"}', values: 0+50x35}
+      - {series: 'dz_recorder_missing_datagrams_total{site="lon"}', values: 7x35}
+      - {series: 'dz_recorder_corrupt_datagrams_total{site="nyc"}', values: 2x4 3x30}
+    promql_expr_test:
+      - eval_time: 4m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 6m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="DzHostDropping", site="ams"}', value: 1}
+          - {labels: '{alertname="DzHostDropping", site="fra"}', value: 1}
+          - {labels: '{alertname="DzDatagramsMissing", site="fra"}', value: 1}
+          - {labels: '{alertname="DzCorruptDatagrams", site="nyc"}', value: 1}
+      - eval_time: 25m
+        expr: *firing
+        exp_samples: []
+
+  - name: a place that is not watched, and one port of several that is silent
+    interval: 1m
+    input_series:
+      - {series: 'dz_recorder_unwatched{site="ams", place="xdp"}', values: 1x15}
+      - {series: 'dz_recorder_unwatched{site="fra", place="netfilter_ingress"}', values: 1x15}
+      - {series: 'dz_recorder_port_receiving{site="lon", port_role="mktdata"}', values: 0x15}
+      - {series: 'dz_recorder_port_receiving{site="lon", port_role="refdata"}', values: 1x15}
+      - {series: 'dz_recorder_port_receiving{site="nyc", port_role="mktdata"}', values: 0x15}
+      - {series: 'dz_recorder_port_receiving{site="nyc", port_role="refdata"}', values: 0x15}
+    promql_expr_test:
+      - eval_time: 4m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 11m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="DzHostUnwatched", site="ams"}', value: 1}
+          - {labels: '{alertname="DzPortSilent", site="lon"}', value: 1}
+
   - name: restarts
     interval: 1m
     input_series:

@@ -37,6 +37,39 @@ groups:
           summary: "{{ $labels.site }}/{{ $labels.recorder }} dropped datagrams of {{ $labels.feed }}"
           runbook: docs/runbook.md#dzdroppingdatagrams
 
+      # The other causes are of any traffic, so they matter only while the feed has gaps.
+      - alert: DzHostDropping
+        expr: >
+          sum by (site, recorder, feed) (increase(dz_recorder_host_drops_total{cause="host"}[5m])) > 0
+          or (sum by (site, recorder, feed) (increase(dz_recorder_host_drops_total[5m])) > 0
+              and on (site, recorder, feed) increase(dz_recorder_missing_datagrams_total[5m]) > 0)
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.site }}/{{ $labels.recorder }}: the host drops {{ $labels.feed }} before it is captured"
+          runbook: docs/runbook.md#dzhostdropping
+
+      - alert: DzHostUnwatched
+        expr: dz_recorder_unwatched{place!="netfilter_ingress"} == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.site }}/{{ $labels.recorder }} cannot prove whose fault a gap in {{ $labels.feed }} is ({{ $labels.place }})"
+          runbook: docs/runbook.md#dzhostunwatched
+
+      - alert: DzCorruptDatagrams
+        expr: sum by (site, recorder, feed) (increase(dz_recorder_corrupt_datagrams_total[15m])) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.site }}/{{ $labels.recorder }} received datagrams of {{ $labels.feed }} with bad checksums"
+          runbook: docs/runbook.md#dzcorruptdatagrams
+
+      - alert: DzDatagramsMissing
+        expr: increase(dz_recorder_missing_datagrams_total[15m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.site }}/{{ $labels.recorder }} is missing datagrams of {{ $labels.feed }}"
+          runbook: docs/runbook.md#dzdatagramsmissing
+
       - alert: DzRingFilling
         expr: max_over_time(dz_recorder_ring_fill_ratio[5m]) > 0.5
         labels: {severity: ticket}
@@ -69,7 +102,17 @@ groups:
           summary: "{{ $labels.site }}/{{ $labels.recorder }} is joined to {{ $labels.feed }}, and nothing comes"
           runbook: docs/runbook.md#dzfeedsilent
 
-      # Stray frames, such as LLDP's, raise this counter a few times a minute.
+      - alert: DzPortSilent
+        expr: >
+          dz_recorder_port_receiving == 0
+          and on (site, recorder, feed) dz_recorder_port_receiving == 1
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.site }}/{{ $labels.recorder }} hears {{ $labels.feed }}, but not its {{ $labels.port_role }} port"
+          runbook: docs/runbook.md#dzportsilent
+
+      # Frames that nothing on the host wants can raise this counter a few times a minute.
       - alert: DzInterfaceDropping
         expr: rate(dz_recorder_interface_drops_total[5m]) > 1
         labels: {severity: ticket}

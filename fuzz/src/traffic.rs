@@ -8,7 +8,7 @@ use dz_analysis::{Deriver, MarketData};
 use dz_schemas::{Origin, Rows};
 use dz_storage::durable::{pack, unpack};
 use dz_wire::message::Messages;
-use dz_wire::packet::{Link, Udp};
+use dz_wire::packet::{Inspection, Link, Udp};
 use dz_wire::synth::{GROUP, OTHER_SOURCE_ADDR, PORTS, SOURCE_ADDR, Venue, VenuePlan};
 use dz_wire::{Datagram, Ending, Feed, HEADER_LEN, Observer, PortRole, Reassembler, SECOND};
 
@@ -23,7 +23,9 @@ pub fn packet(input: &[u8]) -> usize {
     for (tag, frame) in split(input) {
         let Some(ip) = LINKS[usize::from(tag) % LINKS.len()].ipv4(frame) else { continue };
         assert!(ip.padding() <= frame.len());
-        fragments.push(ip, u64::from(tag) * SECOND / 100, |udp| {
+        fragments.push(ip, u64::from(tag) * SECOND / 100, Inspection::NotDone, |udp, _| {
+            let separated: u32 = udp.datagrams(tag % 2 == 0).map(|it| it.wire_len).sum();
+            assert!(separated <= udp.wire_len);
             let frame = [&udp.synthesised_headers()[..], udp.payload].concat();
             let again = Link::Ethernet.ipv4(&frame).and_then(|ip| ip.udp());
             assert_eq!(again, Some(udp));

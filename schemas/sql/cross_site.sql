@@ -1,11 +1,16 @@
--- Each gap, with an id and its times in order, in nanoseconds.
+-- Each gap, with an id and its times in order, in nanoseconds. Release 0.1.0 called a gap clean in
+-- spite of its interface drops, and did not state its spare overruns.
 CREATE VIEW recorder.gap_keyed AS
-SELECT * EXCEPT (loaded_ts, retracted),
+SELECT g.* EXCEPT (loaded_ts, retracted, clean, reason, spare_overruns),
+    toUInt8(g.clean = 1 AND ifNull(g.interface_drops, 0) = 0) AS clean,
+    if(g.clean = 1 AND ifNull(g.interface_drops, 0) > 0, 'interface_drops', toString(g.reason)) AS reason,
+    if(g.verdict = 'upstream' AND g.spare_overruns IS NULL,
+        toUInt64(g.interface_drops - g.missing_count), g.spare_overruns) AS spare_overruns,
     sipHash128(site, recorder, feed, group_addr, source_addr, channel_id, dst_port, reset_count,
         before_ts, missing_from) AS gap_id,
     arraySort([toUnixTimestamp64Nano(before_send_ts), toUnixTimestamp64Nano(after_send_ts)]) AS sent,
     arraySort([toUnixTimestamp64Nano(before_ts), toUnixTimestamp64Nano(after_ts)]) AS received
-FROM recorder.sequence_gap FINAL;
+FROM recorder.sequence_gap AS g FINAL;
 
 -- What each vantage says about a range of numbers: that it `held` them, that they were `absent`,
 -- or that it missed them and is `unsure` why.
@@ -103,6 +108,26 @@ WITH
         FROM recorder.segment_coverage FINAL
         GROUP BY group_addr, source_addr, channel_id, dst_port, day
     ),
+    -- For each gap during which its NIC overran: how much the recorder's other feeds miss within 5 s,
+    -- that the same overruns would have to explain. That is all that starts before the end of that
+    -- time, less all that ends before its start.
+    rivals AS (
+        SELECT gap_id, toUInt64(sumIf(started - own_started, step = 'to') - sumIf(ended - own_ended, step = 'from')) AS rivals_missing
+        FROM (
+            SELECT gap_id, event.3 AS step,
+                sumIf(toInt128(missing_count), step = 'start') OVER all_feeds AS started,
+                sumIf(toInt128(missing_count), step = 'end') OVER all_feeds AS ended,
+                sumIf(toInt128(missing_count), step = 'start') OVER own_feed AS own_started,
+                sumIf(toInt128(missing_count), step = 'end') OVER own_feed AS own_ended
+            FROM recorder.gap_keyed
+            ARRAY JOIN [(received[1] - 5000000000, 0, 'from'), (received[1], 1, 'start'),
+                (received[2], 2, 'end'), (received[2] + 5000000000, 3, 'to')] AS event
+            WHERE spare_overruns IS NOT NULL AND verdict != 'recorder'
+            WINDOW all_feeds AS (PARTITION BY site, recorder ORDER BY event ROWS UNBOUNDED PRECEDING),
+                own_feed AS (PARTITION BY site, recorder, feed ORDER BY event ROWS UNBOUNDED PRECEDING)
+        )
+        GROUP BY gap_id
+    ),
     stretches AS (
         SELECT gap_id, stretch.1 AS seq, stretch_end - seq AS numbers,
             arrayMap(it -> (left(it, 1), unhex(splitByChar(':', substring(it, 2))[1]), unhex(splitByChar(':', it)[2])), stretch.2) AS said,
@@ -111,6 +136,7 @@ WITH
             arrayMap(it -> (it.2, it.3), arrayFilter(it -> it.1 = 'u', said)) AS unsure,
             arrayFilter(other -> other != site AND NOT arrayExists(it -> it.1 != 'u' AND it.2 = other, said), sites) AS withholding,
             multiIf(
+                reason = 'interface_overruns' AND is_contested, 'interface_drops',
                 clean = 0, toString(reason),
                 has(said, ('h', toString(site), toString(recorder))), 'arrived_late',
                 notEmpty(holders), 'held_elsewhere',
@@ -120,10 +146,12 @@ WITH
         FROM (
             SELECT g.gap_id AS gap_id, g.site AS site, g.recorder AS recorder, g.clean AS clean,
                 g.reason AS reason, r.sites AS sites, g.missing_to AS missing_to,
+                o.rivals_missing > ifNull(g.spare_overruns, 0) AS is_contested,
                 arrayPushFront(c.steps, (g.missing_from, [])) AS starts,
                 arrayPushBack(arrayMap(it -> it.1, c.steps), g.missing_to + 1) AS ends
             FROM (SELECT *, intDiv(toUnixTimestamp64Nano(before_ts), 86400000000000) AS day FROM recorder.gap_keyed) AS g
             LEFT JOIN changes AS c ON g.gap_id = c.gap_id
+            LEFT JOIN rivals AS o ON g.gap_id = o.gap_id
             LEFT JOIN recording AS r
                 ON g.group_addr = r.group_addr AND g.source_addr = r.source_addr
                 AND g.channel_id = r.channel_id AND g.dst_port = r.dst_port AND g.day = r.day
@@ -168,8 +196,10 @@ SELECT g.site AS site, g.recorder AS recorder, g.env AS env, g.feed AS feed, g.p
     multiIf(notEmpty(p.seen_at), 1, p.ruling = 'missed_everywhere', 0, NULL) AS seen_elsewhere,
     if(notEmpty(p.seen_at), s.sent_from_ts, NULL) AS sent_from_ts,
     if(notEmpty(p.seen_at), s.sent_to_ts, NULL) AS sent_to_ts,
-    multiIf(p.ruling = 'held_elsewhere', 'path', p.ruling = 'missed_everywhere', 'publisher', toString(g.verdict)) AS verdict,
-    p.ruling AS reason, p.withholding_sites AS withholding_sites, g.missing_from AS gap_from
+    multiIf(p.ruling = 'held_elsewhere', 'path', p.ruling = 'missed_everywhere', 'publisher',
+        p.ruling = 'interface_drops', 'unverifiable', toString(g.verdict)) AS verdict,
+    p.ruling AS reason, p.withholding_sites AS withholding_sites, g.missing_from AS gap_from,
+    g.host_evidence AS host_evidence
 FROM recorder.gap_keyed AS g
 INNER JOIN pieces AS p ON g.gap_id = p.gap_id
 LEFT JOIN recorder.gap_sent_elsewhere AS s ON g.gap_id = s.gap_id;

@@ -269,6 +269,8 @@ CREATE TABLE IF NOT EXISTS `recorder`.sequence_gap (
     before_send_ts DateTime64(9),
     after_send_ts DateTime64(9),
     shared_counter UInt8,
+    host_evidence LowCardinality(String),
+    spare_overruns Nullable(UInt64),
     loaded_ts DateTime64(9) DEFAULT now64(9),
     retracted UInt8 DEFAULT 0
 )

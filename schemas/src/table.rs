@@ -122,11 +122,11 @@ macro_rules! table {
         $(#[$meta:meta])*
         $row:ident $(<$life:lifetime>)? in $table:literal
         by [$($key:ident),*] on $partition:ident, $version:ident, ttl $ttl:expr;
-        $($name:ident $(: $rust:ty $(= $doc:literal)?)?,)*
+        $($(#[$field_meta:meta])? $name:ident $(: $rust:ty $(= $doc:literal)?)?,)*
     ) => {
         $(#[$meta])*
         pub struct $row $(<$life>)? {
-            $($($(#[doc = $doc])? pub $name: $rust,)?)*
+            $($(#[$field_meta])? $($(#[doc = $doc])? pub $name: $rust,)?)*
         }
 
         impl $(<$life>)? $crate::Row for $row $(<$life>)? {
@@ -164,13 +164,42 @@ pub(crate) use table;
 
 /// A batch of one table's rows, by column.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "StoredRows")]
 pub struct Rows {
-    #[serde(with = "by_name")]
+    #[serde(serialize_with = "by_name::serialize")]
     pub table: &'static Table,
     pub len: usize,
     pub columns: Vec<Column>,
     /// The rows have only their keys, and withdraw the earlier ones that have them.
     pub retracted: bool,
+}
+
+/// As a spool or a receipt holds it. Its table may since have gained columns, always at the end.
+#[derive(Deserialize)]
+struct StoredRows {
+    #[serde(deserialize_with = "by_name::deserialize")]
+    table: &'static Table,
+    len: usize,
+    columns: Vec<Column>,
+    retracted: bool,
+}
+
+impl From<StoredRows> for Rows {
+    fn from(StoredRows { table, len, mut columns, retracted }: StoredRows) -> Self {
+        // A damaged length must not decide how much is allocated.
+        let longest = columns.iter().map(|it| it.numbers.len()).max().unwrap_or(0);
+        let times = len.min(longest) as u32;
+        for spec in table.columns.iter().skip(columns.len()) {
+            let mut column = Column::default();
+            match spec.kind {
+                Type::Text | Type::Label => "".push_times(&mut column, times),
+                _ if spec.nullable => None::<u64>.push_times(&mut column, times),
+                _ => 0_u64.push_times(&mut column, times),
+            }
+            columns.push(column);
+        }
+        Self { table, len, columns, retracted }
+    }
 }
 
 impl Rows {

@@ -67,12 +67,21 @@ pub enum Reason {
     ArrivedLate,
     SiteWithholds,
     SingleSite,
+    HostLoss,
+    HostDrops,
+    InterfaceDrops,
+    InterfaceErrors,
+    IpDiscards,
+    MembershipLapsed,
+    CorruptDatagram,
+    Offload,
+    HostUnwatched,
 }
 
 impl Reason {
     pub fn verdict(self) -> Verdict {
         match self {
-            Self::Blind | Self::OwnLoss => Verdict::Recorder,
+            Self::Blind | Self::OwnLoss | Self::HostLoss => Verdict::Recorder,
             Self::InterfaceOverruns => Verdict::Upstream,
             Self::HeldElsewhere => Verdict::Path,
             Self::MissedEverywhere => Verdict::Publisher,
@@ -95,6 +104,17 @@ impl Reason {
             Self::ArrivedLate => "it arrived here, over 5 s late",
             Self::SiteWithholds => "another site records this instance, and cannot say",
             Self::SingleSite => "not the recorder's loss; it takes a second site to say whose",
+            Self::HostLoss => "it reached the host's NIC, and the host dropped it",
+            Self::HostDrops => "the host dropped packets that its NIC had received, maybe these",
+            Self::InterfaceDrops => "a device's rx_dropped or overrun counter could explain some",
+            Self::InterfaceErrors => "a device's rx_errors counter could explain some",
+            Self::IpDiscards => {
+                "the host's Ip InReceives outran InDelivers, as a firewall makes it"
+            }
+            Self::MembershipLapsed => "traffic came back when the recorder renewed its membership",
+            Self::CorruptDatagram => "a datagram came here with a bad checksum",
+            Self::Offload => "offload joined datagrams that cannot be told apart",
+            Self::HostUnwatched => "the host could have dropped it where the recorder cannot see",
         }
     }
 }
@@ -256,10 +276,14 @@ table! {
     object_key,
     derivation,
     reason: Reason,
-    clean: bool = "The vantage proves that the numbers did not reach its device.",
+    clean: bool = "The vantage proves that the numbers did not reach its host.",
     before_send_ts: Time = "The neighbours' send times, by which other sites find the era.",
     after_send_ts: Time,
     shared_counter: bool,
+    #[serde(default)]
+    host_evidence: Arc<str> = "The host's counters that rose then, and what was not watched.",
+    #[serde(default)]
+    spare_overruns: Option<u64> = "If the NIC overran then: how many this feed's gaps leave over.",
 }
 
 macro_rules! instance {

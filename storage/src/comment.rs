@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::fmt::{Display, Write};
 use std::str::FromStr;
 
-use dz_wire::{Chain, Identity, Loss, Note, PortRole, Section, SegmentId, SpanKey};
+use dz_wire::{
+    Chain, Identity, Loss, Note, PortRole, Section, SegmentId, SpanKey, Unwatched, Watch,
+};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode_byte};
 
 use crate::excerpt::MEMBERS_MAX;
@@ -106,6 +108,7 @@ pub(crate) fn section(comments: &[&str]) -> (Section, Option<u32>) {
         chain: ours.and_then(chain),
         link_headers: comments.iter().find_map(|comment| parsed(comment, "link_headers")),
         drop_scope: comments.iter().find_map(|comment| parsed(comment, "capture_drop_scope")),
+        watches_host: ours.and_then(|comment| parsed(comment, "watches_host")).unwrap_or(false),
     };
     (section, ours.and_then(|comment| parsed(comment, "format_version")))
 }
@@ -116,14 +119,25 @@ pub fn push_note(out: &mut Vec<u8>, note: &Note) {
         Note::Opens { .. } => "opens",
         Note::Loss { .. } => "loss",
         Note::Doubt { .. } => "doubt",
+        Note::Watched { .. } => "watched",
+        Note::Unreadable { .. } => "unreadable",
     };
     let mut line = Line::default().with("note", kind);
     if let Some(SpanKey { ring, cause, role }) = note.key() {
         line = line.with("cause", cause).with("ring", ring).with_some("port_role", role);
     }
-    if let Note::Loss { loss, .. } = note {
-        line = line.with("from_ns", loss.from_ns).with("to_ns", loss.to_ns);
-        line = line.with_some("count", loss.count).with_some("overruns", loss.overruns);
+    match note {
+        Note::Loss { loss, .. } => {
+            line = line.with("from_ns", loss.from_ns).with("to_ns", loss.to_ns);
+            line = line.with_some("count", loss.count).with_some("overruns", loss.overruns);
+        }
+        Note::Watched { watch: Watch { from_ns, to_ns, except }, .. } => {
+            let names: Vec<_> = except.iter().map(|it| it.to_string()).collect();
+            line = line.with("from_ns", from_ns).with("to_ns", to_ns);
+            line = line.with_some("except", (!names.is_empty()).then(|| names.join(",")));
+        }
+        Note::Unreadable { flaw, .. } => line = line.with("flaw", flaw),
+        Note::Opens { .. } | Note::Doubt { .. } => {}
     }
     push_statistics(out, PortRole::Mktdata, note.at_ns(), &[(OPT_COMMENT, line.0.as_bytes())]);
 }
@@ -132,6 +146,18 @@ pub fn push_note(out: &mut Vec<u8>, note: &Note) {
 pub(crate) fn note(comment: &str, at_ns: u64) -> Option<Note> {
     let kind = raw(comment, "note")?;
     let understood = || {
+        if kind == "unreadable" {
+            return Some(Note::Unreadable { flaw: parsed(comment, "flaw")?, at_ns });
+        }
+        if kind == "watched" {
+            let names = raw(comment, "except").into_iter().flat_map(|names| names.split(','));
+            let watch = Watch {
+                from_ns: parsed(comment, "from_ns")?,
+                to_ns: parsed(comment, "to_ns")?,
+                except: names.map(|name| name.parse::<Unwatched>().ok()).collect::<Option<_>>()?,
+            };
+            return Some(Note::Watched { watch, at_ns });
+        }
         let (ring, cause) = (parsed(comment, "ring")?, parsed(comment, "cause")?);
         let role = parsed(comment, "port_role");
         if kind == "opens" {

@@ -68,6 +68,10 @@ impl<W: Write> ExcerptWriter<W> {
             return Ok(());
         }
         let role = packet.role.unwrap_or_default();
+        let stamp_comment = (stamp_kind != self.stamp_kinds[member]).then_some(match stamp_kind {
+            StampKind::KernelSoftware => "recv_ts_kind=kernel-software",
+            StampKind::ApplicationFallback => FALLBACK_COMMENT,
+        });
         let block = PacketBlock {
             role,
             recv_ns,
@@ -75,10 +79,7 @@ impl<W: Write> ExcerptWriter<W> {
             body: frame,
             cut: wire_len.saturating_sub(frame.len() as u32),
             drops_before,
-            comment: (stamp_kind != self.stamp_kinds[member]).then_some(match stamp_kind {
-                StampKind::KernelSoftware => "recv_ts_kind=kernel-software",
-                StampKind::ApplicationFallback => FALLBACK_COMMENT,
-            }),
+            comment: inspection_comment(packet.inspection).or(stamp_comment),
         };
         let room = self.room(block.encoded_len())?;
         block.encode(room);

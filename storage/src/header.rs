@@ -60,6 +60,9 @@ pub struct ObjectHeader {
     pub framing: Framing,
     /// In the order of [`PortRole::ALL`].
     pub roles_joined: Vec<RoleJoined>,
+    /// See [`dz_wire::Section::watches_host`].
+    #[serde(default)]
+    pub watches_host: bool,
 }
 
 impl ObjectHeader {
@@ -81,7 +84,8 @@ impl ObjectHeader {
             source: None,
         };
         let roles_joined = PortRole::ALL.into_iter().zip(synth::PORTS).map(joined).collect();
-        Self { identity, feed: "synthetic".into(), framing: Framing::Socket, roles_joined }
+        let (feed, framing) = ("synthetic".into(), Framing::Socket);
+        Self { identity, feed, framing, roles_joined, watches_host: false }
     }
 
     /// Appends the section header and the three interfaces. Without a `chain`, the file does
@@ -136,7 +140,7 @@ impl ObjectHeader {
                 line = line.with("predecessor_run_id", &id.run_id);
                 line = line.with("predecessor_segment_seq", id.segment_seq);
             }
-            line = line.with("recovered", recovered);
+            line = line.with("recovered", recovered).with("watches_host", self.watches_host);
         }
         line.0
     }

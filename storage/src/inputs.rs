@@ -48,6 +48,7 @@ impl Input {
             }),
             link_headers: Some(manifest.link_headers),
             drop_scope: Some(manifest.capture_drop_scope),
+            watches_host: manifest.watches_host,
         };
         Self { path, manifest: Some(manifest), section }
     }

@@ -46,6 +46,6 @@ pub use inputs::*;
 pub use manifest::{FORMAT_VERSION, InstanceCoverage, Manifest};
 pub use names::{Kind, MANIFEST_SUFFIX, Stem, is_directory_name, key_prefix, manifest_path};
 pub use object::{DEFAULT_LEVEL, ObjectWriter, compressor};
-pub use read::{CaptureFile, Decoder, Packet, PacketObserver, ReadError};
+pub use read::{CaptureFile, Decoder, Flaws, Packet, PacketObserver, ReadError};
 pub use time::*;
 pub use verify::{Verified, VerifyError, check_digest, verify};

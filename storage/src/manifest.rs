@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Kind, RoleJoined, Stem, durable};
 
 /// Of objects and manifests. The original recorder's have none, which reads as 0.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 /// What publishing needs of either kind of manifest.
 pub(crate) trait Describes: Serialize + DeserializeOwned {
@@ -90,6 +90,12 @@ pub struct Manifest {
     pub recovered: bool,
     #[serde(default)]
     pub losses: Vec<Loss>,
+    /// See [`dz_wire::Section::watches_host`].
+    #[serde(default)]
+    pub watches_host: bool,
+    /// Packets whose checksums are wrong. They count in `datagram_count` and nowhere else.
+    #[serde(default)]
+    pub corrupt_datagrams: u64,
 }
 
 /// One channel instance's arrivals in one object.

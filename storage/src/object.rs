@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use dz_wire::packet::Udp;
+use dz_wire::packet::{Inspection, Udp};
 use dz_wire::{Cause, Chain, Datagram, DropScope, Loss, Note, PortRole, StampKind};
 
 use crate::comment::push_note;
@@ -21,6 +21,16 @@ pub fn compressor<W: Write>(out: W, level: i32) -> io::Result<zstd::Encoder<'sta
     let mut encoder = zstd::Encoder::new(out, level)?;
     encoder.include_checksum(true)?;
     Ok(encoder)
+}
+
+/// What a reader will make of the packet's marks.
+#[inline]
+fn inspection(header: &ObjectHeader, packet: &PacketView<'_>) -> Inspection {
+    let unmarked = if header.watches_host { Inspection::Passed } else { Inspection::NotDone };
+    match packet.options {
+        [] => unmarked,
+        options => Order::Little.inspection(options).unwrap_or(unmarked),
+    }
 }
 
 pub struct ObjectWriter<W> {
@@ -81,8 +91,8 @@ impl<W: Write> ObjectWriter<W> {
         let role = packet.role as usize;
         packet.drops_before = [role, 3].map(|at| std::mem::take(&mut self.owed[at])).iter().sum();
         packet.push_to(&mut self.scratch);
-        let frame = &self.scratch[PACKET_DATA_AT..][..packet.head.len() + packet.body.len()];
-        self.tally.packet(role, packet.recv_ns, frame);
+        let view = PacketView::new(&self.scratch, Order::Little).expect("just encoded");
+        self.tally.packet(role, packet.recv_ns, view.data, inspection(&self.header, &view));
         self.latest_ns = Some(packet.recv_ns);
         self.flush_scratch()
     }
@@ -95,7 +105,7 @@ impl<W: Write> ObjectWriter<W> {
             let view = PacketView::new(&blocks[at..end], Order::Little).expect("checked");
             let role = view.interface as usize;
             if self.owed[role] | self.owed[3] == 0 {
-                self.tally.packet(role, view.stamp, view.data);
+                self.tally.packet(role, view.stamp, view.data, inspection(&self.header, &view));
             } else {
                 self.put(&blocks[unwritten..at])?;
                 unwritten = end;
@@ -134,7 +144,7 @@ impl<W: Write> ObjectWriter<W> {
         self.flush_scratch()?;
 
         let Self { out, header, chain, tally, .. } = self;
-        let ObjectHeader { identity, feed, framing, roles_joined } = header;
+        let ObjectHeader { identity, feed, framing, roles_joined, watches_host } = header;
         let stem = Stem { start_ns, end_ns, segment_seq: chain.id.segment_seq };
         let manifest = Manifest {
             object_key: stem.object_key(&feed, &identity),
@@ -166,6 +176,8 @@ impl<W: Write> ObjectWriter<W> {
             predecessor: chain.predecessor,
             recovered: chain.recovered,
             losses: tally.losses,
+            watches_host,
+            corrupt_datagrams: tally.corrupt,
         };
         Ok((out, manifest))
     }

@@ -1,6 +1,7 @@
 //! pcapng blocks: their numbers, and the little-endian encoders.
 
 use dz_wire::PortRole;
+use dz_wire::packet::Inspection;
 
 pub const SECTION: u32 = 0x0A0D_0D0A;
 pub const INTERFACE: u32 = 1;
@@ -34,6 +35,18 @@ pub const PACKET_DATA_AT: usize = 28;
 pub const ROLES: u32 = PortRole::ALL.len() as u32;
 
 pub const FALLBACK_COMMENT: &str = "recv_ts_kind=application-fallback";
+const BAD_CHECKSUM_COMMENT: &str = "udp_checksum=bad";
+const OVER_MTU_COMMENT: &str = "over_mtu=true";
+
+/// The comment that marks a packet, if it did not pass.
+#[inline]
+pub fn inspection_comment(inspection: Inspection) -> Option<&'static str> {
+    match inspection {
+        Inspection::NotDone | Inspection::Passed => None,
+        Inspection::BadChecksum => Some(BAD_CHECKSUM_COMMENT),
+        Inspection::OverMtu => Some(OVER_MTU_COMMENT),
+    }
+}
 
 /// Appends a block of fixed fields and options.
 pub fn push_block(out: &mut Vec<u8>, block_type: u32, fields: &[u8], options: &[(u16, &[u8])]) {
@@ -199,6 +212,15 @@ impl Order {
             let value = bytes.get(4..4 + len).filter(|_| code != 0)?;
             bytes = bytes.get(4 + len.next_multiple_of(4)..).unwrap_or_default();
             Some((code, value))
+        })
+    }
+
+    /// What a packet's options mark it as.
+    pub fn inspection(self, options: &[u8]) -> Option<Inspection> {
+        self.comments(options).find_map(|comment| match comment {
+            BAD_CHECKSUM_COMMENT => Some(Inspection::BadChecksum),
+            OVER_MTU_COMMENT => Some(Inspection::OverMtu),
+            _ => None,
         })
     }
 

@@ -1,6 +1,6 @@
 //! Counts an object's content for its manifest: while writing it, and again to verify it.
 
-use dz_wire::packet::{Link, Udp};
+use dz_wire::packet::{Inspection, Link, Udp};
 use dz_wire::{Cause, ChannelInstance, Header, Loss, Reassembler};
 use foldhash::HashMap;
 
@@ -17,6 +17,9 @@ pub(crate) struct Tally {
     pub span: Option<(u64, u64)>,
     pub losses: Vec<Loss>,
     pub payloads: Payloads,
+    pub corrupt: u64,
+    /// Manifests before format 2 count each UDP packet as one sound datagram.
+    pub takes_packets_whole: bool,
     fragments: Reassembler,
 }
 
@@ -32,13 +35,19 @@ pub(crate) struct Payloads {
 
 impl Tally {
     #[inline]
-    pub fn packet(&mut self, role: usize, recv_ns: u64, frame: &[u8]) {
+    pub fn packet(&mut self, role: usize, recv_ns: u64, frame: &[u8], inspection: Inspection) {
         self.packets[role] += 1;
         let (least, greatest) = self.span.unwrap_or((recv_ns, recv_ns));
         self.span = Some((least.min(recv_ns), greatest.max(recv_ns)));
-        if let Some(ip) = Link::Ethernet.ipv4(frame) {
-            self.fragments.push(ip, recv_ns, |udp| self.payloads.add(udp));
-        }
+        let Some(ip) = Link::Ethernet.ipv4(frame) else { return };
+        self.fragments.push(ip, recv_ns, inspection, |udp, inspection| match inspection {
+            _ if self.takes_packets_whole => self.payloads.add(udp),
+            Inspection::BadChecksum => self.corrupt += 1,
+            _ => {
+                let datagrams = udp.datagrams(inspection == Inspection::OverMtu);
+                datagrams.for_each(|udp| self.payloads.add(udp));
+            }
+        });
     }
 
     /// Lists `loss`. Once the list is full it widens an entry instead, so totals stay exact.

@@ -65,6 +65,8 @@ impl Verified {
         let manifest = manifest_of(path)?;
         let (mut file, mut recount) = (CaptureFile::open(path)?, Recount::default());
         file.watch(progress);
+        recount.tally.takes_packets_whole =
+            manifest.as_ref().is_some_and(|it| it.format_version < 2);
         // Framing first, since its error says where the damage is.
         while file.poll_packets(&mut recount)? == Flow::More {}
         if let Some(manifest) = &manifest {
@@ -96,6 +98,7 @@ impl Recount {
             ("datagram_count", tally.packets.iter().sum(), manifest.datagram_count),
             ("payload_byte_count", tally.payloads.bytes, manifest.payload_byte_count),
             ("short_datagrams", tally.payloads.short, manifest.short_datagrams),
+            ("corrupt_datagrams", tally.corrupt, manifest.corrupt_datagrams),
             ("instances_dropped", tally.payloads.unlisted, manifest.instances_dropped),
             ("capture_drop_total", drops, manifest.capture_drop_total),
             ("interface_drop_total", interface_drops, manifest.interface_drop_total),
@@ -124,6 +127,7 @@ impl Recount {
         same(path, "the segment", &chain.id, &manifest.id())?;
         same(path, "predecessor", &chain.predecessor, &manifest.predecessor)?;
         same(path, "recovered", chain.recovered, manifest.recovered)?;
+        same(path, "watches_host", section.watches_host, manifest.watches_host)?;
         // A manifest lists one blind interval more if its predecessor was never published.
         let extra =
             manifest.losses.len() > tally.losses.len() && manifest.losses[0].cause == Cause::Blind;
@@ -138,7 +142,7 @@ impl PacketObserver for Recount {
 
     #[inline]
     fn packet(&mut self, packet: &Packet<'_>) {
-        self.tally.packet(0, packet.recv_ns, packet.frame);
+        self.tally.packet(0, packet.recv_ns, packet.frame, packet.inspection);
         self.ends = Some((self.ends.map_or(packet.recv_ns, |(first, _)| first), packet.recv_ns));
     }
 

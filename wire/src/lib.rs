@@ -1,21 +1,25 @@
 //! Bytes to views and back, for DoubleZero Edge feeds. Nothing here does I/O or reads a clock.
 #![forbid(unsafe_code)]
 
+mod checksum;
 mod datagram;
 mod feed;
 mod header;
 mod loss;
 pub mod message;
+mod offload;
 pub mod packet;
 mod reassembly;
 pub mod sequence;
 mod source;
 pub mod synth;
 
+pub use checksum::internet_checksum;
 pub use datagram::{ChannelInstance, Datagram, PortRole, StampKind};
 pub use feed::Feed;
 pub use header::{DATAGRAM_CAP, HEADER_LEN, Header, HeaderFields};
-pub use loss::{Cause, Loss, Note, SpanKey};
+pub use loss::{Cause, DRIVER_DELAY_NS, Flaw, Loss, Note, SpanKey, Unwatched, Watch};
+pub use offload::Datagrams;
 pub use reassembly::Reassembler;
 pub use source::{
     Chain, DropScope, Ending, Flow, Identity, LinkHeaders, Observer, Section, SegmentId, Source,

@@ -1,9 +1,13 @@
 //! What a recorder declares about its own blind spots.
 
+use enumset::{EnumSet, EnumSetType};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr};
 
-use crate::PortRole;
+use crate::{PortRole, SECOND};
+
+/// How long after a drop a NIC's driver may count it. mlx5, ena and ixgbe poll the hardware.
+pub const DRIVER_DELAY_NS: u64 = 3 * SECOND;
 
 #[derive(
     Clone,
@@ -20,8 +24,8 @@ use crate::PortRole;
     EnumString,
     IntoStaticStr,
 )]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Cause {
     /// The packet ring was full.
     Ring,
@@ -29,10 +33,22 @@ pub enum Cause {
     Socket,
     /// There was nowhere to put what had been captured.
     Writer,
-    /// The device dropped it, before the point of capture.
+    /// A device's `rx_dropped` and overrun counters, which are of any traffic.
     Interface,
     /// Nothing was listening: the link was down, or the process was not running.
     Blind,
+    /// This feed's packets were seen at the NIC, and not at the point of capture.
+    Host,
+    /// Likewise, but they may have been damaged or incomplete when they came, or another feed's.
+    HostInexact,
+    /// A device's `rx_errors`, which is of any traffic.
+    InterfaceErrors,
+    /// Packets of any traffic that IP received and did not deliver.
+    IpDiscards,
+    /// Datagrams of any traffic that UDP discarded for their checksums.
+    UdpChecksum,
+    /// Traffic came back as soon as the membership was announced again. It has no count.
+    Membership,
 }
 
 impl Cause {
@@ -40,6 +56,61 @@ impl Cause {
     pub fn is_capture_drop(self) -> bool {
         matches!(self, Self::Ring | Self::Socket | Self::Writer)
     }
+
+    /// Whether it is found by polling, so that its times place it and its position does not.
+    pub fn is_polled(self) -> bool {
+        !self.is_capture_drop() && self != Self::Blind
+    }
+}
+
+/// A place in the host where a datagram could be dropped without the recorder knowing.
+#[derive(Debug, EnumSetType, Display, EnumString)]
+#[strum(serialize_all = "snake_case")]
+pub enum Unwatched {
+    Xdp,
+    TcIngress,
+    NetfilterIngress,
+    Underlay,
+    Route,
+    Offload,
+    Counters,
+}
+
+impl Unwatched {
+    /// Whether it is known to lie in the feed's way. If not, nothing says that it exists.
+    pub fn withholds(self) -> bool {
+        self != Self::NetfilterIngress
+    }
+
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Xdp => "an XDP program",
+            Self::TcIngress => "a tc ingress filter",
+            Self::NetfilterIngress => "any netfilter ingress hook",
+            Self::Underlay => "the NIC, which was not found",
+            Self::Route => "a NIC that the route does not name",
+            Self::Offload => "packets that offload joined inside the host",
+            Self::Counters => "counters that could not be read",
+        }
+    }
+}
+
+/// A time for which every drop that the host counted has been declared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Watch {
+    pub from_ns: u64,
+    pub to_ns: u64,
+    pub except: EnumSet<Unwatched>,
+}
+
+/// Why a packet that was captured gives no datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub enum Flaw {
+    /// Its checksum is wrong, so none of its bytes can be believed.
+    Corrupt,
+    /// Offload joined several datagrams, and they cannot all be told apart.
+    Offload,
 }
 
 /// A declared loss. Times are Unix nanoseconds on the recorder's clock.
@@ -48,7 +119,7 @@ pub struct Loss {
     pub from_ns: u64,
     pub to_ns: u64,
     pub cause: Cause,
-    /// Packets lost. A blind interval has no count.
+    /// Packets lost, if they were counted.
     #[serde(default)]
     pub count: Option<u64>,
     /// Set if only this role's socket was affected.
@@ -107,13 +178,20 @@ pub enum Note {
     Loss { ring: u16, loss: Loss },
     /// A few of the drops declared elsewhere may have fallen here instead.
     Doubt { at_ns: u64 },
+    /// Follows every loss of the time that it speaks for.
+    Watched { watch: Watch, at_ns: u64 },
+    /// In place of a packet's datagrams.
+    Unreadable { flaw: Flaw, at_ns: u64 },
 }
 
 impl Note {
     /// Its place when several rings are merged by time.
     pub fn at_ns(&self) -> u64 {
         match *self {
-            Self::Opens { at_ns, .. } | Self::Doubt { at_ns } => at_ns,
+            Self::Opens { at_ns, .. }
+            | Self::Doubt { at_ns }
+            | Self::Watched { at_ns, .. }
+            | Self::Unreadable { at_ns, .. } => at_ns,
             Self::Loss { loss, .. } => loss.to_ns,
         }
     }
@@ -128,7 +206,7 @@ impl Note {
         match *self {
             Self::Opens { key, .. } => Some(key),
             Self::Loss { ring, loss } => Some(SpanKey { ring, cause: loss.cause, role: loss.role }),
-            Self::Doubt { .. } => None,
+            Self::Doubt { .. } | Self::Watched { .. } | Self::Unreadable { .. } => None,
         }
     }
 }

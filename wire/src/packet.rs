@@ -1,8 +1,8 @@
-//! Link, IPv4, GRE and UDP headers. Checksums are never checked: offload leaves them unfinished.
+//! Link, IPv4, GRE and UDP headers.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use crate::{Datagram, PortRole, StampKind};
+use crate::{Datagram, PortRole, StampKind, internet_checksum};
 
 pub const ETHERNET_LEN: usize = 14;
 const IPV4_LEN: usize = 20;
@@ -141,10 +141,12 @@ impl<'a> Ipv4<'a> {
         (self.src(), self.dst(), id, self.header[9])
     }
 
+    #[inline]
     pub(crate) fn parts(self) -> (&'a [u8; IPV4_LEN], &'a [u8]) {
         (self.header, self.body)
     }
 
+    #[inline]
     pub(crate) fn is_cut_short(self) -> bool {
         usize::from(self.header[0] & 0x0F) * 4 + self.body.len() < self.total_len()
     }
@@ -182,6 +184,29 @@ impl<'a> Ipv4<'a> {
             }
             _ => None,
         }
+    }
+}
+
+/// What the recorder found when it captured a packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Inspection {
+    /// Nobody has looked.
+    #[default]
+    NotDone,
+    Passed,
+    BadChecksum,
+    /// Longer than one frame, so offload may have joined several datagrams.
+    OverMtu,
+}
+
+impl Inspection {
+    /// Of `udp`, which is what `ip` holds.
+    #[inline]
+    pub fn by_checksum(ip: Ipv4<'_>, udp: Udp<'_>) -> Self {
+        // Joined datagrams have no checksum of their own. The kernel checked each before joining.
+        let are_joined =
+            || udp.payload.len() == udp.wire_len as usize && udp.datagrams(false).are_joined();
+        if ip.has_bad_udp_checksum() && !are_joined() { Self::BadChecksum } else { Self::Passed }
     }
 }
 
@@ -239,10 +264,8 @@ impl<'a> Udp<'a> {
         out[..6].copy_from_slice(&to);
         out[6] = 0x02;
         out[8..12].copy_from_slice(&self.src.ip().octets());
-        let words = out[ETHERNET_LEN..][..IPV4_LEN].as_chunks::<2>().0;
-        let sum: u32 = words.iter().map(|word| u32::from(u16::from_be_bytes(*word))).sum();
-        let folded = (sum & 0xFFFF) + (sum >> 16);
-        out[24..26].copy_from_slice(&(!(folded + (folded >> 16)) as u16).to_be_bytes());
+        let checksum = internet_checksum(&out[ETHERNET_LEN..][..IPV4_LEN]);
+        out[24..26].copy_from_slice(&checksum);
         out
     }
 }

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use serde::{Deserialize, Serialize};
 
 use crate::SECOND;
-use crate::packet::{Ipv4, Udp};
+use crate::packet::{Inspection, Ipv4, Udp};
 
 /// Bounds memory at 16 MiB.
 const SETS_MAX: usize = 256;
@@ -33,20 +33,28 @@ pub struct Reassembler {
 }
 
 impl Reassembler {
-    /// Calls `deliver` with the UDP datagram that this packet is, carries or completes.
-    #[inline]
-    pub fn push(&mut self, ip: Ipv4<'_>, recv_ns: u64, deliver: impl FnOnce(Udp<'_>)) {
+    /// Calls `deliver` with the UDP packet that this one is, carries or completes. It is inspected
+    /// here, unless `inspection` says that it has been.
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        ip: Ipv4<'_>,
+        recv_ns: u64,
+        inspection: Inspection,
+        deliver: impl FnOnce(Udp<'_>, Inspection),
+    ) {
         let whole;
-        let udp = match ip.udp() {
-            Some(udp) if !ip.is_fragment() => Some(udp),
+        let (ip, udp, inspection) = match ip.udp() {
+            Some(udp) if !ip.is_fragment() => (ip, udp, inspection),
             _ => {
                 whole = self.innermost(ip, recv_ns, TUNNELS_MAX);
-                whole.as_deref().and_then(Ipv4::new).and_then(Ipv4::udp)
+                let Some(ip) = whole.as_deref().and_then(Ipv4::new) else { return };
+                let Some(udp) = ip.udp() else { return };
+                (ip, udp, Inspection::NotDone)
             }
         };
-        if let Some(udp) = udp {
-            deliver(udp);
-        }
+        let is_done = inspection != Inspection::NotDone;
+        deliver(udp, if is_done { inspection } else { Inspection::by_checksum(ip, udp) });
     }
 
     /// Packets of which some fragment never came.
@@ -61,7 +69,12 @@ impl Reassembler {
             let whole = unfragmented(header, &self.join(ip, recv_ns)?);
             self.innermost(Ipv4::new(&whole)?, recv_ns, depth)
         } else if ip.udp().is_some() {
-            Some(unfragmented(header, body))
+            let mut packet = unfragmented(header, body);
+            // One that the capture cut short must still say so, or its checksum would look bad.
+            let cut = (ip.total_len() - usize::from(header[0] & 0x0F) * 4 - body.len()) as u16;
+            let total_len = packet.len() as u16 + cut;
+            packet[2..4].copy_from_slice(&total_len.to_be_bytes());
+            Some(packet)
         } else {
             self.innermost(ip.tunnelled()?, recv_ns, depth.checked_sub(1)?)
         }
@@ -143,7 +156,8 @@ mod tests {
     fn join(packets: &[Vec<u8>]) -> (Vec<Vec<u8>>, u64) {
         let (mut reassembler, mut out) = (Reassembler::default(), Vec::new());
         for packet in packets {
-            reassembler.push(Ipv4::new(packet).unwrap(), 0, |udp| out.push(udp.payload.to_vec()));
+            let keep = |udp: Udp<'_>, _| out.push(udp.payload.to_vec());
+            reassembler.push(Ipv4::new(packet).unwrap(), 0, Inspection::NotDone, keep);
         }
         (out, reassembler.incomplete())
     }

@@ -64,6 +64,9 @@ pub struct Section {
     pub chain: Option<Chain>,
     pub link_headers: Option<LinkHeaders>,
     pub drop_scope: Option<DropScope>,
+    /// The recorder marked each bad checksum, and says in [`Note::Watched`] for which time it
+    /// accounts for its host's drops.
+    pub watches_host: bool,
 }
 
 /// Who recorded, with which build and configuration.

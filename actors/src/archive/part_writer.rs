@@ -298,7 +298,8 @@ impl Sink for PartWriter<'_> {
         block.clear();
         part::push_note(&mut block, note);
         // A loss goes into the segment of the packet that follows it, which carries its count.
-        let follower_ns = matches!(note, Note::Loss { .. }).then(|| note.at_ns());
+        let has_follower = matches!(note, Note::Loss { loss, .. } if !loss.cause.is_polled());
+        let follower_ns = has_follower.then(|| note.at_ns());
         let outcome = self.prepare(block.len(), follower_ns).map(|()| self.put(&block));
         self.scratch = block;
         outcome?;
@@ -322,6 +323,10 @@ impl Sink for PartWriter<'_> {
 
     fn is_open(&self) -> bool {
         self.opened.is_some() || self.cuts().is_used(self.segment)
+    }
+
+    fn is_closing(&self) -> bool {
+        self.cut_seen.is_some()
     }
 }
 

@@ -39,18 +39,17 @@ pub(super) struct Debts {
     ring: u16,
     open: Vec<Debt>,
     doubt_ns: Option<u64>,
-    interface: Option<Loss>,
     /// A packet must not be written before [`Self::declare`] has run.
     pub pending: bool,
 }
 
 impl Debts {
     pub fn new(ring: u16) -> Self {
-        Self { ring, open: Vec::with_capacity(8), doubt_ns: None, interface: None, pending: false }
+        Self { ring, open: Vec::with_capacity(8), doubt_ns: None, pending: false }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.open.is_empty() && self.doubt_ns.is_none() && self.interface.is_none()
+        self.open.is_empty() && self.doubt_ns.is_none()
     }
 
     fn debt(&mut self, cause: Cause, role: Option<PortRole>, from_ns: u64) -> &mut Debt {
@@ -99,14 +98,6 @@ impl Debts {
         self.pending = true;
     }
 
-    pub fn interface_drops(&mut self, loss: Loss) {
-        match &mut self.interface {
-            Some(earlier) => earlier.absorb(&loss),
-            none => *none = Some(loss),
-        }
-        self.pending = true;
-    }
-
     /// Gives `sink` the notes that belong before `next`.
     pub fn declare(&mut self, next: Next, sink: &mut impl Sink) -> Result<(), Full> {
         let ring = self.ring;
@@ -129,10 +120,6 @@ impl Debts {
             };
             sink.note(&Note::Loss { ring, loss })?;
             self.open.remove(index);
-        }
-        if let Some(loss) = self.interface.filter(|_| worth_a_file) {
-            sink.note(&Note::Loss { ring, loss })?;
-            self.interface = None;
         }
         self.pending = !self.is_empty();
         Ok(())

@@ -1,13 +1,21 @@
-//! Classic BPF programs: which packets a ring takes, and which ring of a group takes them.
+//! Classic BPF programs: which packets a socket takes, and which socket of a group takes them.
 
 use std::net::Ipv4Addr;
 
 use dz_storage::pcapng::SNAP_LEN;
 use libc::{
-    BPF_A, BPF_ABS, BPF_B, BPF_H, BPF_IND, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_LDX,
-    BPF_MSH, BPF_RET, BPF_W, sock_filter,
+    BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP,
+    BPF_JSET, BPF_K, BPF_LD, BPF_LDX, BPF_LSH, BPF_MEM, BPF_MISC, BPF_MSH, BPF_RET, BPF_ST,
+    BPF_TAX, BPF_W, BPF_X, sock_filter,
 };
 
+use super::Device;
+use super::tunnel::Tunnel;
+use crate::FeedSettings;
+
+/// Of the IP header's flags and offset.
+const LATER_FRAGMENT: u32 = 0x1FFF;
+const ANY_FRAGMENT: u32 = 0x3FFF;
 const IPV4: u32 = 0x0800;
 
 /// Builds a program back to front, so that every jump's target already exists.
@@ -35,6 +43,26 @@ impl Program {
         self.op(BPF_LD | load.0, load.1)
     }
 
+    /// Goes on to what follows if `load`, masked, is `value`, and otherwise returns 0.
+    fn require(&mut self, load: (u32, u32), mask: u32, value: u32) {
+        let next = self.0.len();
+        let otherwise = self.op(BPF_RET | BPF_K, 0);
+        self.branch(BPF_JEQ, value, next, otherwise);
+        if mask != u32::MAX {
+            self.op(BPF_ALU | BPF_AND | BPF_K, mask);
+        }
+        self.op(BPF_LD | load.0, load.1);
+    }
+
+    /// Moves the index register past the IP header that it points to.
+    fn skip_ip_header(&mut self) {
+        self.op(BPF_MISC | BPF_TAX, 0);
+        self.op(BPF_ALU | BPF_ADD | BPF_X, 0);
+        self.op(BPF_ALU | BPF_LSH | BPF_K, 2);
+        self.op(BPF_ALU | BPF_AND | BPF_K, 0x0F);
+        self.op(BPF_LD | BPF_B | BPF_IND, 0);
+    }
+
     fn finish(mut self) -> Vec<sock_filter> {
         self.0.reverse();
         self.0
@@ -45,27 +73,35 @@ fn ancillary(field: i32) -> (u32, u32) {
     (BPF_W | BPF_ABS, (libc::SKF_AD_OFF + field) as u32)
 }
 
-pub(super) fn reject_all() -> Vec<sock_filter> {
+fn always(result: u32) -> Vec<sock_filter> {
     let mut program = Program::default();
-    program.op(BPF_RET | BPF_K, 0);
+    program.op(BPF_RET | BPF_K, result);
     program.finish()
 }
 
-/// Takes incoming UDP for `group` on `ports`, and every later fragment for `group`, since those
-/// have no port.
-pub(super) fn feed(group: Ipv4Addr, ports: &[u16], ethernet: bool) -> Vec<sock_filter> {
+pub(super) fn reject_all() -> Vec<sock_filter> {
+    always(0)
+}
+
+pub(super) fn accept_all() -> Vec<sock_filter> {
+    always(u32::MAX)
+}
+
+/// Takes UDP for `group` on `ports`, and every later fragment for `group`, since those have no
+/// port. What the host itself sends is taken too, since a ring never sees its looped-back copy.
+pub(super) fn feed(group: Ipv4Addr, ports: &[u16], device: &Device) -> Vec<sock_filter> {
     let ports: Vec<u32> = ports.iter().map(|&port| port.into()).collect();
     let mut p = Program::default();
     let (reject, accept) = (p.op(BPF_RET | BPF_K, 0), p.op(BPF_RET | BPF_K, SNAP_LEN));
     let ip_at = |p: &mut Program, at: u32| {
         p.if_any((BPF_H | BPF_IND, at + 2), &ports, accept, reject);
         let port = p.op(BPF_LDX | BPF_B | BPF_MSH, at);
-        p.branch(BPF_JSET, 0x1FFF, accept, port);
+        p.branch(BPF_JSET, LATER_FRAGMENT, accept, port);
         let fragment = p.op(BPF_LD | BPF_H | BPF_ABS, at + 6);
         let udp = p.if_any((BPF_B | BPF_ABS, at + 9), &[17], fragment, reject);
         p.if_any((BPF_W | BPF_ABS, at + 16), &[group.to_bits()], udp, reject)
     };
-    let incoming = if ethernet {
+    let wanted = if device.is_ethernet() {
         // The kernel has lifted out the outer VLAN tag; an inner one is still in the frame.
         let behind_tag = ip_at(&mut p, 18);
         let tagged = p.if_any((BPF_H | BPF_ABS, 16), &[IPV4], behind_tag, reject);
@@ -76,8 +112,70 @@ pub(super) fn feed(group: Ipv4Addr, ports: &[u16], ethernet: bool) -> Vec<sock_f
         let plain = ip_at(&mut p, 0);
         p.if_any(ancillary(libc::SKF_AD_PROTOCOL), &[IPV4], plain, reject)
     };
-    // Loopback shows each packet going out and coming in.
-    p.if_any(ancillary(libc::SKF_AD_PKTTYPE), &[libc::PACKET_OUTGOING.into()], reject, incoming);
+    if device.is_loopback() {
+        // It shows each packet going out and coming in.
+        p.if_any(ancillary(libc::SKF_AD_PKTTYPE), &[libc::PACKET_OUTGOING.into()], reject, wanted);
+    }
+    p.finish()
+}
+
+/// What lies around a feed's packets on some device.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Encapsulation {
+    pub vlan_id: Option<u16>,
+    /// Outermost first.
+    pub tunnels: Vec<Tunnel>,
+}
+
+/// The sockets that [`by_feed`] chooses among. Each feed's follows these.
+pub(super) const OTHER_TRAFFIC: usize = 0;
+pub(super) const FRAGMENTS: usize = 1;
+pub(super) const FIRST_FEED: usize = 2;
+
+/// Sends each incoming packet to the socket of its feed. A fanout program starts at the IP header,
+/// and gives 0 if it reads past the packet's end.
+pub(super) fn by_feed(around: &Encapsulation, feeds: &[FeedSettings]) -> Vec<sock_filter> {
+    let (byte, half, word) = (BPF_B | BPF_IND, BPF_H | BPF_IND, BPF_W | BPF_IND);
+    let mut p = Program::default();
+    let mut next_feed = p.op(BPF_RET | BPF_K, OTHER_TRAFFIC as u32);
+    for (nth, feed) in feeds.iter().enumerate() {
+        let ports: Vec<u32> = feed.ports.iter().map(|(_, port)| (*port).into()).collect();
+        let chosen = p.op(BPF_RET | BPF_K, (FIRST_FEED + nth) as u32);
+        let fragment = p.op(BPF_RET | BPF_K, FRAGMENTS as u32);
+        let port = p.if_any((BPF_MEM, 1), &ports, chosen, next_feed);
+        p.branch(BPF_JSET, ANY_FRAGMENT, fragment, port);
+        let flags = p.op(BPF_LD | BPF_MEM, 2);
+        next_feed = p.if_any((BPF_MEM, 0), &[feed.group.to_bits()], flags, next_feed);
+    }
+    // Scratch words 0 to 2 hold the group, the port and the fragment field.
+    p.op(BPF_ST, 1);
+    p.op(BPF_LD | half, 2);
+    p.skip_ip_header();
+    for (scratch, load, at) in [(2, half, 6), (0, word, 16)] {
+        p.op(BPF_ST, scratch);
+        p.op(BPF_LD | load, at);
+    }
+    p.require((byte, 9), u32::MAX, libc::IPPROTO_UDP as u32);
+
+    for tunnel in around.tunnels.iter().rev() {
+        p.op(BPF_MISC | BPF_TAX, 0);
+        p.op(BPF_ALU | BPF_ADD | BPF_X, 0);
+        p.op(BPF_LD | BPF_IMM, tunnel.header_len);
+        tunnel.fields.iter().for_each(|it| p.require((half, it.at), u32::MAX, it.value.into()));
+        p.skip_ip_header();
+        let is_multicast = tunnel.remote.is_some_and(|it| it.is_multicast());
+        let source = tunnel.remote.filter(|_| tunnel.checks_source && !is_multicast);
+        for (at, address) in [(12, source), (16, tunnel.local.filter(|_| !is_multicast))] {
+            address.inspect(|it| p.require((word, at), u32::MAX, it.to_bits()));
+        }
+        p.require((half, 6), LATER_FRAGMENT, 0);
+        p.require((byte, 9), u32::MAX, tunnel.protocol.into());
+    }
+    p.op(BPF_LDX | BPF_IMM, 0);
+    around.vlan_id.inspect(|id| p.require(ancillary(libc::SKF_AD_VLAN_TAG), 0xFFF, (*id).into()));
+    p.require(ancillary(libc::SKF_AD_PROTOCOL), u32::MAX, IPV4);
+    let (incoming, other) = (p.0.len(), p.op(BPF_RET | BPF_K, OTHER_TRAFFIC as u32));
+    p.if_any(ancillary(libc::SKF_AD_PKTTYPE), &[libc::PACKET_OUTGOING.into()], other, incoming);
     p.finish()
 }
 

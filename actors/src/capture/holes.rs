@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::ring::Statistics;
+use super::packet_socket::Statistics;
 
 /// Drops between two readings of the statistics.
 #[derive(Debug)]

@@ -2,11 +2,11 @@
 
 use std::os::fd::AsFd;
 
-use dz_wire::packet::{Ipv4, Udp};
-use dz_wire::{Flow, Note, Observer, Reassembler, Source};
+use dz_wire::packet::{Inspection, Ipv4, Udp};
+use dz_wire::{Flaw, Flow, Note, Observer, Reassembler, Source};
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::{Captured, Drained, Full, Link, Now, Sink, Tap};
+use super::{Captured, Drained, Full, HostWatch, Link, Now, Sink, Tap};
 use crate::health::Health;
 use crate::{CaptureSettings, FeedSettings};
 
@@ -15,6 +15,7 @@ const WAIT_MS: u16 = 20;
 /// One live feed as a [`Source`]. It follows its device and declares its losses as the recorder does.
 pub struct LiveCapture {
     link: Link,
+    host: HostWatch,
     tap: Tap,
     decoder: LiveDecoder,
 }
@@ -24,11 +25,13 @@ impl LiveCapture {
     pub fn open(feed: &FeedSettings, capture: &CaptureSettings) -> anyhow::Result<Self> {
         let (mut link, mut taps) = Link::new(feed, capture, vec![0])?;
         let mut tap = taps.remove(0);
+        let mut host = HostWatch::new(&[&link], capture.mode)?;
+        host.check()?;
         link.check()?;
         if !link.is_attached() {
             tap.blind_from(dz_runtime::wall_ns());
         }
-        Ok(Self { link, tap, decoder: LiveDecoder::default() })
+        Ok(Self { link, host, tap, decoder: LiveDecoder::default() })
     }
 
     pub fn health(&self) -> &Health {
@@ -37,6 +40,8 @@ impl LiveCapture {
 
     /// Takes nothing new. Polling ends once what is queued has been delivered.
     pub fn stop(&mut self) {
+        // Without this reading the last moments are unproved, which is all that a failure costs.
+        let _ = self.host.finish();
         self.tap.stop(Now::read());
     }
 }
@@ -47,6 +52,7 @@ impl Source for LiveCapture {
     /// Waits up to 20 ms if nothing is queued.
     fn poll(&mut self, observer: &mut impl Observer) -> anyhow::Result<Flow> {
         self.link.check()?;
+        self.host.check()?;
         let drained = self.tap.turn(&mut self.decoder.feeding(observer), Now::read())?;
         if self.tap.is_finished() {
             return Ok(Flow::End);
@@ -87,14 +93,24 @@ impl<O: Observer> Sink for Observing<'_, O> {
         let LiveDecoder { fragments, owed } = self.decoder;
         let (role, recv_ns, stamp_kind) =
             (packet.block.role, packet.block.recv_ns, packet.stamp_kind);
-        let mut deliver = |udp: Udp<'_>| {
-            let drops_before =
-                [role as usize, 3].map(|at| std::mem::take(&mut owed[at])).iter().sum();
-            self.observer.datagram(&udp.received(recv_ns, stamp_kind, role, drops_before));
+        let mut deliver = |udp: Udp<'_>, inspection| {
+            let unreadable = |flaw| Note::Unreadable { flaw, at_ns: recv_ns };
+            if inspection == Inspection::BadChecksum {
+                return self.observer.note(&unreadable(Flaw::Corrupt));
+            }
+            let mut datagrams = udp.datagrams(inspection == Inspection::OverMtu);
+            for udp in &mut datagrams {
+                let drops_before =
+                    [role as usize, 3].map(|at| std::mem::take(&mut owed[at])).iter().sum();
+                self.observer.datagram(&udp.received(recv_ns, stamp_kind, role, drops_before));
+            }
+            if datagrams.has_remainder() {
+                self.observer.note(&unreadable(Flaw::Offload));
+            }
         };
         match (packet.fragment.map(Ipv4::new), packet.udp) {
-            (Some(Some(ip)), _) => fragments.push(ip, recv_ns, deliver),
-            (None, Some(udp)) => deliver(udp),
+            (Some(Some(ip)), _) => fragments.push(ip, recv_ns, Inspection::NotDone, deliver),
+            (None, Some(udp)) => deliver(udp, packet.inspection),
             _ => {}
         }
         Ok(())

@@ -1,37 +1,47 @@
 //! From the kernel to a [`Sink`], with every loss declared where it happened.
 //!
 //! A [`Link`] does everything that can block: it follows the device, opens rings or sockets and
-//! joins the group. It hands each intake to a [`Tap`], which never waits.
+//! joins the group. It hands each intake to a [`Tap`], which never waits. One [`HostWatch`] tells
+//! every feed's taps what the host dropped before they could see it.
 
 mod actor;
 mod debts;
 mod device;
 mod filter;
 mod holes;
+mod host;
+mod host_notes;
 mod link;
 mod live;
+mod membership;
+mod netlink;
+mod packet_socket;
 mod ring;
 mod ring_intake;
+mod snmp;
 mod socket_intake;
 mod sockets;
 mod tap;
+mod tunnel;
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use dz_storage::Framing;
 use dz_storage::pcapng::PacketBlock;
-use dz_wire::packet::Udp;
+use dz_wire::packet::{Inspection, Udp};
 use dz_wire::{Note, StampKind};
 
 pub(crate) use actor::{Output, run};
-pub(crate) use device::{Device, Netlink};
+pub(crate) use device::Device;
+pub(crate) use host::{HostStatus, HostWatch, describe_watch};
 pub(crate) use link::{Link, LinkReport};
 pub use live::LiveCapture;
 #[cfg(feature = "rows")]
 pub(crate) use live::LiveDecoder;
+pub(crate) use netlink::Netlink;
+pub(crate) use packet_socket::{bind_to_device, open_packet_socket, set_option};
 pub use ring::ring_bytes;
-pub(crate) use ring::{bind_to_device, open_packet_socket, set_option};
 pub(crate) use sockets::receive_buffer_cap;
 pub(crate) use tap::{Tap, TapReport};
 
@@ -62,6 +72,7 @@ pub(crate) struct Captured<'a> {
     pub udp: Option<Udp<'a>>,
     /// The IP packet, if it is one fragment of several.
     pub fragment: Option<&'a [u8]>,
+    pub inspection: Inspection,
 }
 
 /// The sink has no room just now.
@@ -82,6 +93,11 @@ pub(crate) trait Sink {
     /// Whether a note would join others, rather than start an object of its own.
     fn is_open(&self) -> bool {
         true
+    }
+
+    /// Whether the object that is open is about to be closed.
+    fn is_closing(&self) -> bool {
+        false
     }
 }
 

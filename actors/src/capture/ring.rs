@@ -2,14 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use libc::{SOL_PACKET, c_int, sock_filter};
 use memmap2::{MmapOptions, MmapRaw};
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
+use super::packet_socket::{self, Statistics, bind_to_device, open_packet_socket, set_option};
 use super::{RETIRE_AFTER, filter};
 
 /// Holds the largest packet with room to spare.
@@ -24,63 +25,6 @@ pub fn ring_bytes(buffer: u64) -> u64 {
     (buffer / BLOCK_LEN as u64).max(BLOCKS_MIN) * BLOCK_LEN as u64
 }
 
-/// Protocol 0 takes no packets until the socket is bound.
-pub(crate) fn open_packet_socket(ethernet: bool) -> io::Result<Socket> {
-    // A datagram socket starts at the IP header, whatever the device puts before it.
-    let kind = if ethernet { Type::RAW } else { Type::DGRAM };
-    Socket::new(Domain::PACKET, kind.nonblocking(), None)
-}
-
-pub(crate) fn bind_to_device(socket: &Socket, index: u32, protocol: c_int) -> io::Result<()> {
-    let address = libc::sockaddr_ll {
-        sll_family: libc::AF_PACKET as u16,
-        sll_protocol: (protocol as u16).to_be(),
-        sll_ifindex: index as c_int,
-        sll_hatype: 0,
-        sll_pkttype: 0,
-        sll_halen: 0,
-        sll_addr: [0; 8],
-    };
-    let (pointer, len) = (std::ptr::from_ref(&address).cast(), size_of_val(&address) as u32);
-    // SAFETY: the kernel reads `len` bytes at `pointer` during the call.
-    let result = unsafe { libc::bind(socket.as_raw_fd(), pointer, len) };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
-}
-
-pub(crate) fn set_option<T>(
-    socket: &Socket,
-    level: c_int,
-    name: c_int,
-    value: &T,
-) -> io::Result<()> {
-    let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as u32);
-    // SAFETY: the kernel reads `len` bytes at `value`, and whatever they point to, during the call.
-    let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
-}
-
-pub(super) fn get_option<const N: usize>(
-    socket: &Socket,
-    level: c_int,
-    name: c_int,
-) -> io::Result<[u32; N]> {
-    let (mut words, mut len) = ([0; N], 4 * N as u32);
-    // SAFETY: the kernel writes at most `len` bytes, which is the size of `words`.
-    let result = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), level, name, words.as_mut_ptr().cast(), &mut len)
-    };
-    if result == 0 { Ok(words) } else { Err(io::Error::last_os_error()) }
-}
-
-/// The kernel's counters since they were last read.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Statistics {
-    pub accepted: u64,
-    pub drops: u64,
-    /// Times that it found the next block still ours.
-    pub freezes: u64,
-}
-
 /// Closing this waits on the kernel, so the link keeps it alive until the reader has let go.
 pub(super) struct RingSocket {
     memory: MmapRaw,
@@ -88,31 +32,14 @@ pub(super) struct RingSocket {
 }
 
 impl RingSocket {
-    fn set_program(
-        &self,
-        level: c_int,
-        name: c_int,
-        mut program: Vec<sock_filter>,
-    ) -> io::Result<()> {
-        let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
-        set_option(&self.socket, level, name, &program)
-    }
-
     pub fn set_filter(&self, program: Vec<sock_filter>) -> io::Result<()> {
-        self.set_program(libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, program)
+        packet_socket::set_filter(&self.socket, program)
     }
 
     /// Makes `rings` share one device's packets by the CPU that received them.
     pub fn fan_out(rings: &[Arc<Self>], cpus: &[usize]) -> io::Result<()> {
-        let join = |ring: &Self, id: u32, flags: u32| {
-            let word = id | (libc::PACKET_FANOUT_CBPF | flags) << 16;
-            set_option(&ring.socket, SOL_PACKET, libc::PACKET_FANOUT, &word)
-        };
-        // A fixed id would split the traffic with any other process that chose the same.
-        join(&rings[0], 0, libc::PACKET_FANOUT_FLAG_UNIQUEID)?;
-        let [word] = get_option(&rings[0].socket, SOL_PACKET, libc::PACKET_FANOUT)?;
-        rings[1..].iter().try_for_each(|ring| join(ring, word & 0xFFFF, 0))?;
-        rings[0].set_program(SOL_PACKET, libc::PACKET_FANOUT_DATA, filter::by_cpu(cpus))
+        let sockets: Vec<_> = rings.iter().map(|ring| &ring.socket).collect();
+        packet_socket::fan_out(&sockets, 0, filter::by_cpu(cpus))
     }
 
     /// Clears a pending `ENETDOWN`, which would otherwise keep the socket readable for ever.
@@ -148,8 +75,6 @@ impl Ring {
         set_option(&socket, SOL_PACKET, libc::PACKET_RX_RING, &request)?;
         // Has packets stamped on receipt rather than at each ring, so that all readers agree.
         set_option(&socket, libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, &1)?;
-        // Spares the kernel a copy of all that the host sends. The filter is what guarantees it.
-        let _ = set_option(&socket, SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1);
         let memory = MmapOptions::new().len(len).map_raw(&socket)?;
         let shared = RingSocket { memory, socket };
         shared.set_filter(filter::reject_all())?;
@@ -207,10 +132,7 @@ impl Ring {
 
     /// Reading resets the counters, which is why only the reader may.
     pub fn statistics(&mut self) -> io::Result<Statistics> {
-        let [packets, drops, freezes] =
-            get_option(&self.shared.socket, SOL_PACKET, libc::PACKET_STATISTICS)?;
-        let accepted = packets.wrapping_sub(drops).into();
-        Ok(Statistics { accepted, drops: drops.into(), freezes: freezes.into() })
+        packet_socket::statistics(&self.shared.socket)
     }
 }
 

@@ -4,21 +4,20 @@ use std::io;
 use std::mem::offset_of;
 use std::net::Ipv4Addr;
 
-use dz_storage::pcapng::PacketBlock;
-use dz_wire::packet::{BLANK_ETHERNET, ETHERNET_LEN, Ipv4, Link};
+use dz_storage::pcapng::{PacketBlock, inspection_comment};
+use dz_wire::packet::{BLANK_ETHERNET, ETHERNET_LEN, Inspection, Ipv4, Link};
 use dz_wire::{Cause, PortRole, StampKind};
 use libc::{tpacket_hdr_variant1, tpacket3_hdr};
 
 use super::holes::Holes;
 use super::ring::{BODY_AT, Ring, prefetch};
 use super::tap::Delivery;
-use super::{Captured, Drained, Sink};
+use super::{Captured, Device, Drained, Sink};
 
 /// After this many, the actor's other feeds and its disk have a turn.
 const BLOCKS_PER_TURN: usize = 8;
 const PREFETCH_AHEAD: usize = 1024;
 const MACS_LEN: usize = 12;
-const OVER_MTU_COMMENT: &str = "over_mtu=true";
 
 type PacketHeader = [u8; size_of::<tpacket3_hdr>()];
 
@@ -43,10 +42,15 @@ pub(super) struct RingIntake {
 }
 
 impl RingIntake {
-    pub fn new(ring: Ring, ports: &[(PortRole, u16)], ethernet: bool, mtu: u32) -> Self {
+    pub fn new(ring: Ring, ports: &[(PortRole, u16)], device: &Device) -> Self {
         let port_of = |role| ports.iter().find(|(it, _)| *it == role).map_or(0, |(_, port)| *port);
         let ports = PortRole::ALL.map(port_of);
-        let framer = Framer { ports, ethernet, mtu: mtu as usize, fragmented: None };
+        let (ethernet, mtu) = (device.is_ethernet(), device.mtu as usize);
+        let mut checksum_settled = libc::TP_STATUS_CSUMNOTREADY;
+        if device.verifies_the_feeds_checksum() {
+            checksum_settled |= libc::TP_STATUS_CSUM_VALID;
+        }
+        let framer = Framer { ports, ethernet, mtu, checksum_settled, fragmented: None };
         Self { ring, holes: Holes::default(), cursor: None, consumed: 0, framer }
     }
 
@@ -121,6 +125,8 @@ struct Framer {
     ports: [u16; 3],
     ethernet: bool,
     mtu: usize,
+    /// The status bits that say a checksum was verified, or was left unfinished by this host.
+    checksum_settled: u32,
     /// The role of the latest first fragment, which the later ones do not state.
     fragmented: Option<((Ipv4Addr, Ipv4Addr, u16, u8), PortRole)>,
 }
@@ -161,6 +167,16 @@ impl Framer {
             restore_tag(header, status, frame, &mut tagged);
             (&tagged, &frame[MACS_LEN..])
         };
+        let mut inspection = match ip.zip(udp) {
+            Some((ip, udp)) if status & self.checksum_settled == 0 => {
+                Inspection::by_checksum(ip, udp)
+            }
+            _ => Inspection::Passed,
+        };
+        // Offload joined several datagrams, or the device let a giant through.
+        if inspection == Inspection::Passed && ip.is_some_and(|ip| ip.total_len() > self.mtu) {
+            inspection = Inspection::OverMtu;
+        }
         let seconds = u64::from(word(header, offset_of!(tpacket3_hdr, tp_sec)));
         let nanos = u64::from(word(header, offset_of!(tpacket3_hdr, tp_nsec)));
         let block = PacketBlock {
@@ -170,15 +186,10 @@ impl Framer {
             body,
             cut: word(header, offset_of!(tpacket3_hdr, tp_len)).saturating_sub(kept),
             drops_before: 0,
-            // Offload merged several datagrams, or the device let a giant through.
-            comment: ip.is_some_and(|ip| ip.total_len() > self.mtu).then_some(OVER_MTU_COMMENT),
+            comment: inspection_comment(inspection),
         };
-        let delivered =
-            to.packet(&Captured { block, stamp_kind: StampKind::KernelSoftware, udp, fragment });
-        if delivered && block.comment.is_some() {
-            to.health().counters.over_mtu += 1;
-        }
-        delivered
+        let stamp_kind = StampKind::KernelSoftware;
+        to.packet(&Captured { block, stamp_kind, udp, fragment, inspection })
     }
 
     #[cold]

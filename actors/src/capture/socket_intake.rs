@@ -3,17 +3,53 @@
 use std::io;
 use std::net::SocketAddrV4;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use dz_storage::pcapng::{FALLBACK_COMMENT, PacketBlock};
-use dz_wire::packet::Udp;
+use dz_wire::packet::{Inspection, Udp};
 use dz_wire::{Cause, PortRole, StampKind};
 
+use super::snmp::Snmp;
 use super::sockets::{Batch, Member, Received};
 use super::tap::Delivery;
 use super::{Captured, Drained, Sink};
 
 /// After this many, the actor's other feeds and its disk have a turn.
 const BATCHES_PER_TURN: usize = 32;
+/// While a queue overflows, every datagram brings news of drops, and a reading is dear.
+const OVERFLOW_READ_EVERY: Duration = Duration::from_millis(10);
+
+/// Tells which of a socket's drops were for bad checksums. The socket counts them with its
+/// overflows, and only the namespace counts them apart.
+struct ChecksumErrors {
+    snmp: Snmp,
+    /// The namespace's total, as far as it is of no further concern to this socket.
+    settled: u64,
+    /// When a reading last found none.
+    none_at: Option<Instant>,
+}
+
+impl ChecksumErrors {
+    fn open() -> io::Result<Self> {
+        let snmp = Snmp::open()?;
+        Ok(Self { settled: snmp.read()?.udp_checksum_errors, snmp, none_at: None })
+    }
+
+    fn total(&self) -> u64 {
+        self.snmp.read().map_or(self.settled, |it| it.udp_checksum_errors)
+    }
+
+    /// Another socket's error can pass for ours, which withholds a verdict and falsifies none.
+    fn among(&mut self, drops: u64, now: Instant) -> u64 {
+        if self.none_at.is_some_and(|at| now < at + OVERFLOW_READ_EVERY) {
+            return 0;
+        }
+        let errors = self.total().saturating_sub(self.settled).min(drops);
+        self.settled += errors;
+        self.none_at = (errors == 0).then_some(now);
+        errors
+    }
+}
 
 pub(super) struct Port {
     pub member: Arc<Member>,
@@ -27,12 +63,14 @@ pub(super) struct Port {
     empty_at_ns: Option<u64>,
     /// The kernel's drop counter as far as it has been declared. A new socket's is 0.
     declared: u32,
+    checksum_errors: Option<ChecksumErrors>,
 }
 
 impl Port {
     pub fn new(member: Arc<Member>, role: PortRole, dst: SocketAddrV4) -> io::Result<Self> {
-        let batch = Batch::new()?;
-        Ok(Self { member, role, dst, batch, next: 0, read_ns: 0, empty_at_ns: None, declared: 0 })
+        let (batch, checksum_errors) = (Batch::new()?, ChecksumErrors::open().ok());
+        let (next, read_ns, empty_at_ns, declared) = Default::default();
+        Ok(Self { member, role, dst, batch, next, read_ns, empty_at_ns, declared, checksum_errors })
     }
 
     fn head(&self) -> Option<&Received> {
@@ -46,7 +84,11 @@ impl Port {
     fn declare<S: Sink>(&mut self, drops: u32, delivery: &mut Delivery<'_, S>) {
         // A datagram queued before the counter was last polled states less than was declared.
         if let more @ 1..=0x7FFF_FFFF = drops.wrapping_sub(self.declared) {
-            delivery.lost(Cause::Socket, Some(self.role), more.into());
+            let errors = self.checksum_errors.as_mut();
+            let corrupt = errors.map_or(0, |it| it.among(more.into(), delivery.now.instant));
+            // Those are declared with the host's counters.
+            delivery.health().counters.roles[self.role as usize].corrupt += corrupt;
+            delivery.lost(Cause::Socket, Some(self.role), u64::from(more) - corrupt);
             self.declared = drops;
         }
     }
@@ -96,7 +138,8 @@ impl Port {
                 drops_before: 0,
                 comment,
             };
-            if !delivery.packet(&Captured { block, stamp_kind, udp: Some(udp), fragment: None }) {
+            let (udp, inspection) = (Some(udp), Inspection::Passed);
+            if !delivery.packet(&Captured { block, stamp_kind, udp, fragment: None, inspection }) {
                 return false;
             }
         }
@@ -150,5 +193,15 @@ impl SocketIntake {
     /// Declares drops on sockets that have been idle, such as datagrams larger than the buffer.
     pub fn poll_drops(&mut self) {
         self.ports.iter_mut().for_each(|port| port.empty_at_ns = None);
+        let Some(total) = self.ports[0].checksum_errors.as_ref().map(ChecksumErrors::total) else {
+            return;
+        };
+        for port in &mut self.ports {
+            // With no drop left to explain, the errors so far were other sockets'.
+            let is_explained = port.member.drops().is_ok_and(|drops| drops == port.declared);
+            if let Some(errors) = port.checksum_errors.as_mut().filter(|_| is_explained) {
+                errors.settled = total;
+            }
+        }
     }
 }

@@ -9,7 +9,8 @@ use libc::{IPPROTO_IP, SOL_SOCKET, c_int};
 use memmap2::MmapMut;
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
-use super::ring::{get_option, set_option};
+use super::filter;
+use super::packet_socket::{get_option, set_filter, set_option};
 
 const BATCH: usize = 64;
 /// The largest payload, plus a little so that the slots do not all map to one cache set.
@@ -29,8 +30,8 @@ pub(crate) fn receive_buffer_cap(wanted: u64) -> io::Result<Option<u64>> {
 /// A socket that is a member of one group, so `igmp_max_memberships` never binds.
 pub(super) struct Member {
     pub socket: Socket,
-    group: Ipv4Addr,
-    device_index: u32,
+    pub group: Ipv4Addr,
+    pub device_index: u32,
 }
 
 impl Member {
@@ -46,6 +47,11 @@ impl Member {
         let socket = &member.socket;
         socket.set_reuse_address(true)?;
         socket.set_reuse_port(true)?;
+        // Sockets that share a port and a device share out what the kernel finds for any of them.
+        set_option(socket, SOL_SOCKET, libc::SO_BINDTOIFINDEX, &device_index)?;
+        // With a filter, a checksum is verified on arrival. Otherwise it is when the datagram is
+        // read, and a bad one would be counted long after its place in the traffic.
+        set_filter(socket, filter::accept_all())?;
         // Otherwise another socket's membership, on any device, would feed this one too.
         socket.set_multicast_all_v4(false)?;
         socket.set_recv_buffer_size(buffer.min(c_int::MAX as u64 / 2) as usize)?;

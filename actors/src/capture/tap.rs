@@ -3,14 +3,18 @@
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use dz_runtime::Inbox;
 use dz_storage::Framing;
-use dz_wire::{Cause, Loss, PortRole};
+use dz_wire::packet::Inspection;
+use dz_wire::{Cause, PortRole};
+use enumset::{EnumSet, EnumSetType};
 
 use super::debts::{Debts, Next};
+use super::host_notes::HostNotes;
 use super::ring_intake::RingIntake;
 use super::socket_intake::SocketIntake;
 use super::{Captured, Drained, Now, Sink, filter};
@@ -28,7 +32,7 @@ pub(super) enum Intake {
     Sockets(SocketIntake),
 }
 
-/// What a link tells its taps. Times are Unix nanoseconds.
+/// What a link and the host watch tell the taps. Times are Unix nanoseconds.
 pub(super) enum Event {
     Attached {
         intake: Box<Intake>,
@@ -42,12 +46,23 @@ pub(super) enum Event {
     CarrierBack {
         at_ns: u64,
     },
+    /// The NIC below the device is down, or the tunnel's address is gone.
+    UnderlayLost(Outage),
+    UnderlayBack {
+        at_ns: u64,
+    },
     Mtu(u32),
-    InterfaceDrops(Loss),
+}
+
+/// What is out of order. A blind interval lasts until none is.
+#[derive(Debug, EnumSetType)]
+enum Failed {
+    Device,
+    Underlay,
 }
 
 /// When sight was lost, as far as the link can tell.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Outage {
     /// The device was last seen working.
     pub seen_ns: u64,
@@ -94,7 +109,7 @@ struct Account {
 pub(super) struct Delivery<'a, S> {
     account: &'a mut Account,
     sink: &'a mut S,
-    now: Now,
+    pub now: Now,
 }
 
 impl<S: Sink> Delivery<'_, S> {
@@ -110,7 +125,19 @@ impl<S: Sink> Delivery<'_, S> {
         }
         self.account.packets += 1;
         if let Some(udp) = &packet.udp {
-            self.account.report.health.observe(role, recv_ns, packet.stamp_kind, udp);
+            let Captured { stamp_kind, inspection, .. } = *packet;
+            let health = self.health();
+            let counters = &mut health.counters;
+            counters.over_mtu += u64::from(inspection == Inspection::OverMtu);
+            if inspection == Inspection::BadChecksum {
+                counters.roles[role as usize].corrupt += 1;
+                return true;
+            }
+            let datagrams = udp.datagrams(inspection == Inspection::OverMtu);
+            counters.joined += u64::from(datagrams.are_joined());
+            for udp in datagrams {
+                health.observe(role, recv_ns, stamp_kind, &udp);
+            }
         }
         true
     }
@@ -162,13 +189,24 @@ pub(crate) struct Tap {
     /// Rises whenever [`Self::descriptors`] would change.
     generation: u64,
     account: Account,
+    failed: EnumSet<Failed>,
+    /// The first of a feed's taps writes them for all.
+    host_notes: Option<HostNotes>,
+    feed_latest_ns: Arc<AtomicU64>,
     shared: Arc<Mutex<TapReport>>,
     reported: (Instant, u64),
     rate_mark: (Instant, u64),
 }
 
 impl Tap {
-    pub(super) fn new(ring: u16, events: Inbox<Event>, health: Health, now: Now) -> Self {
+    pub(super) fn new(
+        ring: u16,
+        events: Inbox<Event>,
+        host_notes: Option<HostNotes>,
+        feed_latest_ns: Arc<AtomicU64>,
+        health: Health,
+    ) -> Self {
+        let now = Now::read();
         let (ring_fill, datagrams_per_second, blind_ns, blind_since_ns, drained) =
             Default::default();
         let report = TapReport {
@@ -187,6 +225,9 @@ impl Tap {
             retiring: None,
             stopping: None,
             generation: 0,
+            failed: EnumSet::empty(),
+            host_notes,
+            feed_latest_ns,
             shared: Arc::new(Mutex::new(report.clone())),
             account: Account { debts, report, latest_ns, packets: 0, full_since: None },
             reported: (now.instant, 0),
@@ -235,11 +276,28 @@ impl Tap {
 
     /// Nothing is seen from `from_ns` until the next attachment.
     pub fn blind_from(&mut self, from_ns: u64) {
+        self.fail(Failed::Device, from_ns);
+    }
+
+    fn fail(&mut self, what: Failed, from_ns: u64) {
+        self.failed.insert(what);
+        self.open_blindness(from_ns);
+    }
+
+    fn recover(&mut self, what: Failed, at_ns: u64, now: Now) {
+        self.failed.remove(what);
+        self.end_blindness(at_ns, now);
+    }
+
+    fn open_blindness(&mut self, from_ns: u64) {
         self.account.debts.open(Cause::Blind, from_ns);
         self.account.report.blind_since_ns.get_or_insert(from_ns);
     }
 
-    fn sighted(&mut self, at_ns: u64, now: Now) {
+    fn end_blindness(&mut self, at_ns: u64, now: Now) {
+        if !self.failed.is_empty() {
+            return;
+        }
         self.account.debts.end_blindness(at_ns, now);
         let report = &mut self.account.report;
         report.blind_ns +=
@@ -248,11 +306,8 @@ impl Tap {
 
     /// What the sink took after `kept_ns` may not have been kept.
     pub fn lost_since(&mut self, kept_ns: u64, now: Now) {
-        let was_blind = self.account.report.blind_since_ns.is_some();
-        self.blind_from(kept_ns);
-        if !was_blind {
-            self.sighted(now.wall_ns, now);
-        }
+        self.open_blindness(kept_ns);
+        self.end_blindness(now.wall_ns, now);
     }
 
     /// Takes nothing new from here on. It is finished once what is queued has been handed on.
@@ -264,7 +319,11 @@ impl Tap {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.stopping.is_some() && self.intake.is_none() && self.account.debts.is_empty()
+        let has_said_all = self.host_notes.as_ref().is_none_or(HostNotes::is_finished);
+        self.stopping.is_some()
+            && self.intake.is_none()
+            && self.account.debts.is_empty()
+            && has_said_all
     }
 
     fn retire(&mut self, outage: Outage, now: Now) {
@@ -324,6 +383,12 @@ impl Tap {
         if self.account.debts.pending {
             Delivery { account: &mut self.account, sink, now }.declare(next);
         }
+        if self.account.packets != packets {
+            self.feed_latest_ns.store(self.account.latest_ns, Relaxed);
+        }
+        if let Some(notes) = &mut self.host_notes {
+            notes.turn(next, self.account.latest_ns, now.instant, sink);
+        }
         if now.instant >= self.reported.0 + REPORT_EVERY {
             self.report(now.instant);
         }
@@ -345,20 +410,23 @@ impl Tap {
             }
             Event::Attached { intake, at_ns, .. } => {
                 (self.intake, self.generation) = (Some(intake), self.generation + 1);
-                self.sighted(at_ns, now);
+                self.recover(Failed::Device, at_ns, now);
                 if self.stopping.is_some() {
                     self.retire(Outage::since(now.wall_ns), now);
                 }
             }
             Event::Detached(outage) => self.retire(outage, now),
             Event::CarrierLost(outage) => self.blind_from(outage.began_ns(self.account.latest_ns)),
-            Event::CarrierBack { at_ns } => self.sighted(at_ns, now),
+            Event::CarrierBack { at_ns } => self.recover(Failed::Device, at_ns, now),
+            Event::UnderlayLost(outage) => {
+                self.fail(Failed::Underlay, outage.began_ns(self.account.latest_ns))
+            }
+            Event::UnderlayBack { at_ns } => self.recover(Failed::Underlay, at_ns, now),
             Event::Mtu(mtu) => {
                 if let Some(Intake::Ring(intake)) = self.intake.as_deref_mut() {
                     intake.set_mtu(mtu);
                 }
             }
-            Event::InterfaceDrops(loss) => self.account.debts.interface_drops(loss),
         }
         None
     }

@@ -43,6 +43,7 @@ pub fn open(
         ..Origin::of(identity, Derivation::Archive)
     };
     let (feed, drop_scope) = (feed.map(Into::into), section.drop_scope);
-    let opening = Opening { feed, chain: input.chain(), complete, drop_scope };
+    let (chain, watches_host) = (input.chain(), section.watches_host);
+    let opening = Opening { feed, chain, complete, drop_scope, watches_host };
     Ok(Opened { file: CaptureFile::open(path)?, opening, origin, unrecorded: None })
 }

@@ -28,6 +28,28 @@ pub struct InstanceHealth {
     pub highest: u64,
     pub latest_ns: u64,
     pub heartbeat_ns: u64,
+    pub era: EraHealth,
+}
+
+/// Of an instance's current era.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EraHealth {
+    pub reset_count: u8,
+    pub first: u64,
+    pub began_ns: u64,
+    /// Numbers above `first` that were skipped and have not come since.
+    pub outstanding: u64,
+}
+
+impl EraHealth {
+    fn beginning(header: Header<'_>, began_ns: u64) -> Self {
+        Self {
+            reset_count: header.reset_count(),
+            first: header.sequence(),
+            began_ns,
+            outstanding: 0,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -122,14 +144,22 @@ impl Instances {
         match if opened { Arrival::InOrder } else { tracker.track(header) } {
             Arrival::InOrder => {}
             Arrival::Gap { missing } => {
-                (health.gaps, health.missing) = (health.gaps + 1, health.missing + missing)
+                (health.gaps, health.missing) = (health.gaps + 1, health.missing + missing);
+                health.era.outstanding += missing;
             }
             Arrival::Duplicate => health.duplicates += 1,
-            Arrival::Reordered => health.reordered += 1,
+            Arrival::Reordered => {
+                health.reordered += 1;
+                let fills = u64::from(header.sequence() > health.era.first);
+                health.era.outstanding = health.era.outstanding.saturating_sub(fills);
+            }
             Arrival::Backward => health.backward += 1,
             Arrival::ForwardJump => health.forward_jumps += 1,
-            Arrival::Reset => (health.resets, health.eras) = (health.resets + 1, health.eras + 1),
-            Arrival::Restart => health.eras += 1,
+            arrival @ (Arrival::Reset | Arrival::Restart) => {
+                health.resets += u64::from(arrival == Arrival::Reset);
+                (health.eras, health.era) =
+                    (health.eras + 1, EraHealth::beginning(header, recv_ns));
+            }
         }
         health.latest_ns = recv_ns;
         if heartbeat {
@@ -158,7 +188,7 @@ impl Instances {
             self.evict(victim);
         }
         let mut health = self.resting.remove(&instance).unwrap_or((role, Default::default())).1;
-        health.eras += 1;
+        (health.eras, health.era) = (health.eras + 1, EraHealth::beginning(header, now_ns));
         self.opened += 1;
         self.index.insert(instance, self.entries.len());
         self.entries.push(Entry {

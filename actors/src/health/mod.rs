@@ -2,6 +2,7 @@
 
 mod histogram;
 mod instances;
+mod missing;
 
 use std::net::Ipv4Addr;
 
@@ -12,7 +13,8 @@ use dz_wire::{
 
 use crate::FeedSettings;
 pub use histogram::Histogram;
-pub use instances::{InstanceHealth, Instances};
+pub use instances::{EraHealth, InstanceHealth, Instances};
+pub(crate) use missing::StayMissing;
 
 const LATENCY_MAX_NS: u64 = 10 * SECOND;
 /// Distinct magics, and schema versions, that get a series of their own.
@@ -38,6 +40,8 @@ pub struct Counters {
     pub unexpected_role: u64,
     pub foreign_group: u64,
     pub over_mtu: u64,
+    /// Packets in which offload had joined several datagrams.
+    pub joined: u64,
     pub latest_ns: u64,
 }
 
@@ -46,7 +50,10 @@ pub struct RoleCounters {
     pub configured: bool,
     pub datagrams: u64,
     pub bytes: u64,
+    pub latest_ns: u64,
     pub socket_drops: u64,
+    /// Had bad checksums, and count nowhere else.
+    pub corrupt: u64,
     pub fallback_stamps: u64,
     pub short: u64,
     pub declared_over_cap: u64,
@@ -94,7 +101,9 @@ impl Health {
             configured: feed.ports.iter().any(|(it, _)| *it == role),
             datagrams: 0,
             bytes: 0,
+            latest_ns: 0,
             socket_drops: 0,
+            corrupt: 0,
             fallback_stamps: 0,
             short: 0,
             declared_over_cap: 0,
@@ -116,6 +125,7 @@ impl Health {
             unexpected_role: 0,
             foreign_group: 0,
             over_mtu: 0,
+            joined: 0,
             latest_ns: 0,
         };
         Self {
@@ -132,7 +142,7 @@ impl Health {
         let fallback = stamp_kind == StampKind::ApplicationFallback;
         counters.datagrams += 1;
         counters.bytes += u64::from(udp.wire_len);
-        feed.latest_ns = recv_ns;
+        (feed.latest_ns, counters.latest_ns) = (recv_ns, recv_ns);
         if fallback || !counters.configured {
             counters.fallback_stamps += u64::from(fallback);
             feed.unexpected_role += u64::from(!counters.configured);

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
-use dz_wire::PortRole;
+use dz_wire::{Cause, PortRole, Unwatched};
+use enumset::EnumSet;
 
 use super::exposition::{Exposition, Labels, seconds};
 use crate::archive::{Archive, FeedArchive};
@@ -11,6 +12,15 @@ use crate::board::{Board, FeedBoard, Store, blind_seconds};
 use crate::capture::TapReport;
 use crate::health::{Counters, Histogram, InstanceHealth, RoleCounters, ValueCounts};
 use crate::{CaptureMode, lock};
+
+/// What the host counts, apart from the devices' own drops.
+pub(super) const HOST_CAUSES: [Cause; 5] = [
+    Cause::Host,
+    Cause::HostInexact,
+    Cause::InterfaceErrors,
+    Cause::IpDiscards,
+    Cause::UdpChecksum,
+];
 
 pub(super) fn render(board: &Board) -> String {
     let mut out = Exposition::new("dz_recorder_");
@@ -113,17 +123,28 @@ fn feed_archive(out: &mut Exposition, labels: &Labels, feed: &FeedArchive) {
 
 #[rustfmt::skip]
 fn link(out: &mut Exposition, labels: &Labels, feed: &FeedBoard, taps: &[TapReport]) {
-    let link = &feed.link;
+    let (link, host) = (&feed.link, lock(&feed.link.host).clone());
+    let dropped = |cause| host.drops.get(&cause).copied().unwrap_or(0);
+    for cause in HOST_CAUSES {
+        out.count(("host_drops_total", "Packets that the host dropped before capture. Only cause=host is certain to be this feed's."), &labels.with("cause", cause), dropped(cause));
+    }
+    for place in EnumSet::<Unwatched>::all() {
+        out.gauge(("unwatched", "1 if the host could drop the feed there without the recorder knowing."), &labels.with("place", place), host.unwatched.contains(place).into());
+    }
+    for port in feed.ports(dz_runtime::wall_ns()) {
+        out.gauge(("port_receiving", "1 if the port has had a datagram in the last 10 s, or 30 s for snapshot."), &labels.with("port_role", port.role), port.is_receiving.into());
+    }
     for (family, value) in [
-        (("interface_drops_total", "Packets that the device or its underlay dropped."), link.interface_drops.load(Relaxed)),
-        (("capture_rejoins_total", "Memberships replaced."), link.rejoins.load(Relaxed)),
-        (("rejoin_failures_total", "Memberships that could not be replaced."), link.rejoin_failures.load(Relaxed)),
+        (("interface_drops_total", "Packets of any traffic that the NIC dropped."), dropped(Cause::Interface)),
+        (("missing_datagrams_total", "Numbers that were skipped, and had not come on any port or ring 5 s later."), link.missing.load(Relaxed)),
+        (("capture_rejoins_total", "Memberships made or announced again."), link.rejoins.load(Relaxed)),
+        (("rejoin_failures_total", "Announcements of a membership that could not be sent."), link.rejoin_failures.load(Relaxed)),
         (("blind_seconds_total", "Time in this run when nothing could have been recorded, rounded up."), blind_seconds(taps).ceil() as u64),
     ] {
         out.count(family, labels, value);
     }
     let latest_ns = taps.iter().map(|tap| tap.health.counters.latest_ns).max().unwrap_or(0);
-    out.gauge(("joined", "1 if the group is joined on a device that is up."), labels, link.joined.load(Relaxed).into());
+    out.gauge(("joined", "1 if the group is joined on a device that is up, over a NIC that is up."), labels, link.is_joined().into());
     out.gauge(("feed_last_datagram_timestamp_seconds", "Receive time of the feed's latest datagram; 0 if none has come."), labels, seconds(latest_ns));
     out.gauge(("ring_fill_ratio", "Share of the fullest ring's blocks that wait to be read."), labels, taps.iter().map(|tap| tap.ring_fill).fold(0.0, f64::max));
 }
@@ -138,7 +159,8 @@ fn traffic(out: &mut Exposition, labels: &Labels, counters: &Counters, mode: Cap
         (("unexpected_source_datagrams_total", "Datagrams from outside expected_sources."), counters.unexpected_source),
         (("foreign_group_datagrams_total", "Datagrams that a socket received for another group, discarded."), counters.foreign_group),
         (("datagrams_unexpected_role_total", "Datagrams on a port role that the feed does not have."), counters.unexpected_role),
-        (("over_mtu_packets_total", "Packets longer than the MTU, which offload may have merged."), counters.over_mtu),
+        (("over_mtu_packets_total", "Packets longer than the MTU, which offload may have joined."), counters.over_mtu),
+        (("offload_joined_packets_total", "Packets in which offload had joined several datagrams."), counters.joined),
     ] {
         out.count(family, labels, value);
     }
@@ -152,6 +174,7 @@ fn traffic(out: &mut Exposition, labels: &Labels, counters: &Counters, mode: Cap
 fn port_role(out: &mut Exposition, labels: &Labels, it: &RoleCounters, writer_drops: u64) {
     out.count(("datagrams_total", "Datagrams captured, whether or not they could be written."), labels, it.datagrams);
     out.count(("bytes_total", "Their payload bytes on the wire."), labels, it.bytes);
+    out.count(("corrupt_datagrams_total", "Datagrams with a bad UDP checksum. They count nowhere else."), labels, it.corrupt);
     out.count(("capture_drops_total", "The recorder's own drops, in socket mode."), labels, it.socket_drops + writer_drops);
     out.count(("rejoins_total", "Always 0; see dz_recorder_capture_rejoins_total."), labels, 0);
     let stamps = ("recv_timestamps_total", "Datagrams by who stamped them.");

@@ -2,16 +2,14 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use dz_wire::SECOND;
+use dz_wire::{Cause, SECOND};
 use serde_json::{Value, json};
 
+use super::record_metrics::HOST_CAUSES;
 use crate::archive::Archive;
-use crate::board::{Board, Store, blind_seconds};
+use crate::board::{Board, PortStatus, Store, blind_seconds, silent};
 use crate::health::Counters;
 use crate::lock;
-
-/// A feed that has been silent for longer is joined, perhaps, but not receiving.
-const RECEIVING_WITHIN_NS: u64 = 10 * SECOND;
 
 pub(super) fn status(board: &Board) -> Value {
     let now_ns = dz_runtime::wall_ns();
@@ -76,12 +74,32 @@ fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
     let instances =
         || taps.iter().flat_map(|tap| tap.health.instances.iter()).map(|(.., health)| health);
     let latest_ns = taps.iter().map(|tap| tap.health.counters.latest_ns).max().filter(|ns| *ns > 0);
+    let (ports, host) = (feed.ports(now_ns), lock(&feed.link.host).clone());
+    let port = |it: &PortStatus| {
+        json!({
+            "role": it.role,
+            "port": it.port,
+            "receiving": it.is_receiving,
+            "last_datagram_ns": it.latest_ns,
+        })
+    };
+    let mut drops = json!({
+        "ring": sum(|it| it.ring_drops),
+        "socket": sum(Counters::socket_drops),
+        "writer": sum(|it| it.writer_drops),
+    });
+    for cause in HOST_CAUSES.into_iter().chain([Cause::Interface]) {
+        drops[cause.to_string()] = host.drops.get(&cause).copied().unwrap_or(0).into();
+    }
     json!({
         "feed": feed.settings.spec,
         "group": feed.settings.group,
         "interface": feed.settings.interface,
-        "joined": feed.link.joined.load(Relaxed),
-        "receiving": latest_ns.is_some_and(|ns| now_ns.saturating_sub(ns) < RECEIVING_WITHIN_NS),
+        "underlay": host.underlay,
+        "unwatched": host.unwatched.iter().map(|it| it.to_string()).collect::<Value>(),
+        "joined": feed.link.is_joined(),
+        "receiving": ports.iter().any(|it| it.is_receiving) && silent(&ports).next().is_none(),
+        "ports": ports.iter().map(port).collect::<Value>(),
         "writable": board.store.is_writable(index),
         "last_datagram_ns": latest_ns,
         "datagrams": sum(Counters::datagrams),
@@ -89,12 +107,9 @@ fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
         "datagrams_per_second": taps.iter().map(|tap| tap.datagrams_per_second).sum::<f64>(),
         "gaps": instances().map(|health| health.gaps).sum::<u64>(),
         "missing_on_arrival": instances().map(|health| health.missing).sum::<u64>(),
-        "drops": {
-            "ring": sum(|it| it.ring_drops),
-            "socket": sum(Counters::socket_drops),
-            "writer": sum(|it| it.writer_drops),
-            "interface": feed.link.interface_drops.load(Relaxed),
-        },
+        "missing": feed.link.missing.load(Relaxed),
+        "corrupt": sum(|it| it.roles.iter().map(|role| role.corrupt).sum()),
+        "drops": drops,
         "blind_seconds": blind_seconds(&taps),
         "stored": stored(&board.store, index),
     })

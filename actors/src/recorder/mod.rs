@@ -16,7 +16,7 @@ use dz_storage::staging::RunId;
 use fs_err as fs;
 
 use crate::board::{Board, FeedBoard, Store};
-use crate::capture::{Link, Now, Tap};
+use crate::capture::{HostWatch, Link, Now, Tap};
 use crate::{Placement, Settings, http};
 
 /// Capture that cannot write by now leaves the rest of the time to what it did write.
@@ -76,6 +76,7 @@ struct Claimed {
 /// Capture that has joined, and is not being read yet.
 struct Joined {
     links: Vec<Link>,
+    host: HostWatch,
     assignments: Vec<Assignment>,
     feeds: Vec<FeedBoard>,
 }
@@ -98,7 +99,7 @@ impl Recorder {
         (run, store): (RunId, Store),
         spawn_mode: impl FnOnce(&mut Self, Vec<(ActorSpec, Assignment)>) -> anyhow::Result<()>,
     ) -> anyhow::Result<Self> {
-        let (Claimed { locks, metrics, admin }, Joined { links, assignments, feeds }) =
+        let (Claimed { locks, metrics, admin }, Joined { links, mut host, assignments, feeds }) =
             (claimed, joined);
         let (identity, mode) = (settings.identity.clone(), settings.capture.mode);
         let board =
@@ -120,6 +121,8 @@ impl Recorder {
             let spec = ActorSpec::new(format!("link-{}", feed.spec), &placement.archive_cpus);
             recorder.spawn(Stage::Link, spec, move |_, context| link.run(context))?;
         }
+        let spec = ActorSpec::new("host-watch", &placement.archive_cpus);
+        recorder.spawn(Stage::Link, spec, move |_, context| host.run(context))?;
         recorder.spawn_http(settings, placement, metrics, admin)?;
         recorder.board.actors.get_or_init(|| recorder.supervisor.actors().to_vec());
         Ok(recorder)
@@ -231,23 +234,22 @@ impl Joined {
         run: RunId,
         resumed: &[bool],
     ) -> anyhow::Result<Self> {
-        let open = |(index, feed)| {
-            let (mut link, taps) = Link::new(feed, &settings.capture, placement.ring_cpus(index))?;
-            link.check().map(|()| (link, taps))
-        };
+        let new = |(index, feed)| Link::new(feed, &settings.capture, placement.ring_cpus(index));
+        let mut opened: Vec<_> =
+            settings.feeds.iter().enumerate().map(new).collect::<std::io::Result<_>>()?;
+        // First, so that it accounts for the first packet's time.
+        let links: Vec<_> = opened.iter().map(|(link, _)| link).collect();
+        let mut host = HostWatch::new(&links, settings.capture.mode)?;
+        host.check()?;
         // Together, since a ring takes tens of milliseconds and the first must not overflow meanwhile.
-        let opened: Vec<_> = std::thread::scope(|scope| {
+        std::thread::scope(|scope| {
             let threads: Vec<_> =
-                settings.feeds.iter().enumerate().map(|it| scope.spawn(move || open(it))).collect();
-            threads
-                .into_iter()
-                .map(|thread| thread.join().expect("opening does not panic"))
-                .collect()
-        });
+                opened.iter_mut().map(|(link, _)| scope.spawn(|| link.check())).collect();
+            threads.into_iter().try_for_each(|it| it.join().expect("opening does not panic"))
+        })?;
         let assignments = placement.capture_cpus.iter().map(|_| Assignment::default()).collect();
-        let mut joined = Self { links: Vec::new(), assignments, feeds: Vec::new() };
-        for (index, (feed, opened)) in settings.feeds.iter().zip(opened).enumerate() {
-            let (link, taps) = opened?;
+        let mut joined = Self { links: Vec::new(), host, assignments, feeds: Vec::new() };
+        for (index, (feed, (link, taps))) in settings.feeds.iter().zip(opened).enumerate() {
             let reports = taps.iter().map(Tap::shared_report).collect();
             joined.feeds.push(FeedBoard {
                 settings: feed.clone(),

@@ -219,7 +219,8 @@ impl Channel {
         };
         let listed =
             port.series.eras.iter().find(is_same).filter(|_| which.is_none()).unwrap_or(era);
-        let explained = if reason == Reason::Blind { u64::MAX } else { ruling.admitted };
+        let is_ours = matches!(reason, Reason::Blind | Reason::HostLoss);
+        let explained = if is_ours { u64::MAX } else { ruling.admitted };
         GapRow {
             feed: self.feed.clone(),
             port_role: port.role,
@@ -251,6 +252,11 @@ impl Channel {
             before_send_ts: Time(hole.before.send_ns),
             after_send_ts: Time(hole.after.send_ns),
             shared_counter: which.is_none(),
+            host_evidence: match ruling.host_evidence.as_str() {
+                "" => Arc::default(),
+                text => text.into(),
+            },
+            spare_overruns: ruling.spare_overruns,
         }
     }
 

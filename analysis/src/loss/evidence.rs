@@ -3,15 +3,13 @@
 use std::collections::VecDeque;
 
 use dz_schemas::Reason;
-use dz_wire::{Cause, Loss, Note, PortRole, SECOND, SpanKey};
+use dz_wire::{Cause, Flaw, Note, PortRole, SpanKey};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::cover::{Claim, Lookup, Supply, cover};
+use super::host::HostEvidence;
 
-const INTERFACE_KEPT_NS: u64 = 600 * SECOND;
-/// Far more than a recorder writes in that time.
-const INTERFACE_NOTES_MAX: usize = 65_536;
 /// A drop that no gap accounts for was of something. Within this many positions of a gap it may
 /// have been one of its numbers, even on a feed that has never been seen out of order.
 pub(super) const SURPLUS_REACH: u64 = 8;
@@ -29,6 +27,8 @@ pub(super) enum Kind {
     Doubt,
     /// Read from a file that proves arrivals only.
     Incomplete,
+    Corrupt,
+    Offload,
 }
 
 /// A gap to be judged.
@@ -40,11 +40,13 @@ pub(super) struct Case {
     pub due: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Ruling {
     pub reason: Reason,
     pub admitted: u64,
     pub interface_drops: u64,
+    pub spare_overruns: Option<u64>,
+    pub host_evidence: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -54,8 +56,8 @@ pub(super) struct Evidence {
     /// Each with its first slot.
     open: Vec<(SpanKey, u64)>,
     pub incomplete_from: Option<u64>,
-    /// Over time: `left` is of the overruns, and `count` is every drop.
-    interface: VecDeque<Supply<()>>,
+    #[serde(flatten)]
+    pub host: HostEvidence,
     /// The latest blind intervals' times, each with its slot. A short outage can be noticed only
     /// after the datagrams that followed it.
     blind_times: VecDeque<((u64, u64), u64)>,
@@ -82,18 +84,12 @@ impl Evidence {
             // Each object repeats what is open, so that it stands alone.
             Note::Opens { .. } if opened.is_some() || self.open.len() == OPEN_SPANS_MAX => {}
             Note::Opens { key, .. } => self.open.push((key, slot)),
-            Note::Loss { loss: loss @ Loss { cause: Cause::Interface, .. }, .. } => {
-                let (count, left) = (loss.count.unwrap_or(0), loss.overruns.unwrap_or(0));
-                let latest_ns = self.interface.back().map_or(0, |it| it.range.1);
-                let range = (loss.from_ns, loss.to_ns.max(latest_ns));
-                self.interface.drain(..self.interface.len().saturating_sub(INTERFACE_NOTES_MAX));
-                self.interface.push_back(Supply { kind: (), range, count, left, role: None });
-                while self
-                    .interface
-                    .pop_front_if(|it| range.1 - it.range.1 > INTERFACE_KEPT_NS)
-                    .is_some()
-                {}
+            Note::Watched { watch, .. } => self.host.watched(watch),
+            Note::Unreadable { flaw, .. } => {
+                let kind = if flaw == Flaw::Corrupt { Kind::Corrupt } else { Kind::Offload };
+                self.add(kind, (slot, slot), 0, None);
             }
+            Note::Loss { loss, .. } if loss.cause.is_polled() => self.host.loss(&loss),
             Note::Loss { loss, .. } => {
                 let from = opened.map_or(slot, |at| self.open.swap_remove(at).1);
                 let kind = if loss.cause == Cause::Blind { Kind::Blind } else { Kind::Drops };
@@ -144,7 +140,7 @@ impl Evidence {
 
     /// Whether judging looks at the gaps that are not due.
     pub fn has_counts(&self) -> bool {
-        self.spans.iter().any(|span| span.left > 0) || self.interface.iter().any(|it| it.left > 0)
+        self.spans.iter().any(|span| span.left > 0) || self.host.has_counts()
     }
 
     /// Rules on the cases that are due, in their order. `slot` is the present one, and `reach` is
@@ -175,21 +171,7 @@ impl Evidence {
             }
         }
 
-        // The device may have dropped any of what is missing that we did not.
-        let over_time = |(case, ruling): (&Case, &Ruling)| {
-            let count = if ruling.reason == Reason::OwnLoss { 0 } else { case.claim.count };
-            (Claim { range: case.times_ns, count, role: None }, case.due)
-        };
-        let claims: Vec<_> = cases.iter().zip(&rulings).map(over_time).collect();
-        let (overrun, _) = cover(self.interface.make_contiguous(), &claims);
-        let interface = Lookup::new(self.interface.make_contiguous());
-        for ((ruling, (claim, _)), overrun) in rulings.iter_mut().zip(claims).zip(overrun) {
-            let counts = interface.touching(claim).map(|(_, drops)| drops.count);
-            ruling.interface_drops = counts.fold(0, u64::saturating_add);
-            if overrun && ruling.reason == Reason::SingleSite {
-                ruling.reason = Reason::InterfaceOverruns;
-            }
-        }
+        self.host.judge(cases, &mut rulings);
         rulings.into_iter().zip(cases).filter(|(_, case)| case.due).map(|(it, _)| it).collect()
     }
 }
@@ -201,7 +183,7 @@ fn own_ruling(
     covered: bool,
     reach: u64,
 ) -> Ruling {
-    let (mut admitted, mut touched) = (0_u64, [false; 4]);
+    let (mut admitted, mut touched) = (0_u64, [false; 6]);
     for (_, span) in spans.touching(claim) {
         admitted = admitted.saturating_add(span.count);
         touched[span.kind as usize] = true;
@@ -215,12 +197,18 @@ fn own_ruling(
         within(reach.max(SURPLUS_REACH)).any(|(index, _)| surplus[index] > 0)
             || within(reach.max(BLIND_REACH)).any(|(_, span)| span.kind != Kind::Drops)
     };
+    let is_near = |kind| within(reach.max(BLIND_REACH)).any(|(_, span)| span.kind == kind);
+    let (is_corrupt, is_joined) = (is_near(Kind::Corrupt), is_near(Kind::Offload));
     let reason = if touched[Kind::Blind as usize] {
         Reason::Blind
     } else if covered {
         Reason::OwnLoss
     } else if admitted > 0 {
         Reason::PartialOwnLoss
+    } else if is_joined {
+        Reason::Offload
+    } else if is_corrupt {
+        Reason::CorruptDatagram
     } else if touched[Kind::Incomplete as usize] {
         Reason::IncompleteCapture
     } else if touched[Kind::Doubt as usize] || could_hide() {
@@ -228,5 +216,13 @@ fn own_ruling(
     } else {
         Reason::SingleSite
     };
-    Ruling { reason, admitted, interface_drops: 0 }
+    let (interface_drops, spare_overruns, host_evidence) = Default::default();
+    let mut ruling = Ruling { reason, admitted, interface_drops, spare_overruns, host_evidence };
+    if is_joined {
+        ruling.add_evidence("offload joined datagrams", 0);
+    }
+    if is_corrupt {
+        ruling.add_evidence("bad UDP checksum", 0);
+    }
+    ruling
 }

@@ -8,14 +8,14 @@ mod closing;
 mod cover;
 mod era;
 mod evidence;
+mod host;
 mod series;
 
 use std::sync::Arc;
 
 use dz_schemas::{CoverageRow, EraRow, GapRow, Reason, RunRow, Verdict};
 use dz_wire::{
-    Cause, Chain, Datagram, DropScope, Ending, Feed, HEADER_LEN, Header, Note, Observer, SECOND,
-    SegmentId,
+    Cause, Chain, Datagram, DropScope, Ending, Feed, Header, Note, Observer, SECOND, SegmentId,
 };
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,8 @@ pub struct Opening {
     /// It holds or declares everything that reached the recorder.
     pub complete: bool,
     pub drop_scope: Option<DropScope>,
+    /// Its gaps are clean only in times that it says were watched.
+    pub watches_host: bool,
 }
 
 impl Opening {
@@ -149,6 +151,8 @@ impl LossFold {
         } else if let Some(from) = self.evidence.incomplete_from.take() {
             self.evidence.add(Kind::Incomplete, (from, self.slot()), 0, None);
         }
+        let watches_from = self.evidence.host.watches_from_slot.or(Some(self.slot()));
+        self.evidence.host.watches_from_slot = watches_from.filter(|_| opening.watches_host);
         (self.last_segment, self.object, self.opened_slot) = (id, self.object + 1, self.slot());
         (self.feed, self.drop_scope) = (opening.feed.clone(), opening.drop_scope);
         self.totals.start_ns = u64::MAX;
@@ -251,9 +255,6 @@ impl LossFold {
         self.position += 1;
         self.totals.start_ns = self.totals.start_ns.min(recv_ns);
         self.totals.end_ns = self.totals.end_ns.max(recv_ns);
-        if header.declared_len() + HEADER_LEN <= datagram.payload.len() {
-            self.look_for_merged(datagram, header);
-        }
 
         let (source_addr, group_addr) = (*datagram.src.ip(), *datagram.dst.ip());
         let key = ChannelKey { source_addr, group_addr, channel_id: header.channel_id() };
@@ -340,17 +341,6 @@ impl LossFold {
             channel.changed_port(port, header.sequence(), header.reset_count());
         }
         Some(port)
-    }
-
-    /// Offload can show several datagrams as one, and then the later ones only look missing.
-    #[cold]
-    fn look_for_merged(&mut self, datagram: &Datagram<'_>, header: Header<'_>) {
-        let next = Header::new(&datagram.payload[header.declared_len()..]);
-        if header.declared_len() >= HEADER_LEN
-            && next.is_some_and(|it| it.magic() == header.magic())
-        {
-            self.evidence.add(Kind::Incomplete, (self.slot(), self.slot()), 0, None);
-        }
     }
 
     #[cold]

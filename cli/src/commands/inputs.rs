@@ -16,10 +16,10 @@ use std::thread::ScopedJoinHandle;
 use anyhow::Context as _;
 use dz_actors::derive::{self, Opened};
 use dz_analysis::loss::Opening;
-use dz_storage::{Context, Decoder, Found, Input, Listed, Recording, Window};
+use dz_storage::{Context, Decoder, Flaws, Found, Input, Listed, Recording, Window};
 use dz_wire::{Loss, PortRole};
 
-use crate::text::Progress;
+use crate::text::{Progress, counted, plain};
 pub use narrowing::Narrowing;
 
 /// A file of fewer stored bytes is not worth another thread.
@@ -39,6 +39,9 @@ pub struct Inputs {
     /// Likewise snapshot
     #[arg(long, value_name = "PORT")]
     snapshot_port: Vec<u16>,
+    /// Believe datagrams whose UDP checksums are wrong, as in a file whose addresses were rewritten
+    #[arg(long)]
+    ignore_checksums: bool,
     /// Each recording that is being read holds a clone.
     #[arg(skip)]
     readers: Arc<()>,
@@ -53,6 +56,8 @@ struct Said {
     in_order: Vec<String>,
     known: HashSet<String>,
     damaged: HashSet<PathBuf>,
+    /// The first file of each recording whose flaws have been mentioned.
+    flawed: HashSet<PathBuf>,
 }
 
 impl Problems {
@@ -71,6 +76,17 @@ impl Problems {
     fn add_for(&self, file: &Listed, problem: impl Display) {
         self.said().damaged.insert(file.path.clone());
         self.add(problem);
+    }
+
+    /// Says what was left out of a recording. That is no failure of the command's.
+    pub fn mention(&self, recording: &Recording, flaws: Flaws) {
+        let Some(first) = recording.inputs.first().filter(|_| flaws != Flaws::default()) else {
+            return;
+        };
+        if self.said().flawed.insert(first.path.clone()) {
+            let site = plain(&recording.identity.site);
+            describe(flaws).for_each(|it| crate::text::say(&format!("dz-recorder: {site}: {it}")));
+        }
     }
 
     /// Whether reading it failed, at its start or later.
@@ -111,6 +127,11 @@ impl Inputs {
         by_role.flat_map(|(role, ports)| ports.iter().map(move |port| (*port, role))).collect()
     }
 
+    pub fn decoder(&self, recording: &Recording) -> Decoder {
+        let decoder = Decoder::with_ports(self.stated_ports()).keeping(recording.only);
+        decoder.ignoring_checksums(self.ignore_checksums)
+    }
+
     /// Calls `read` with each of the recording's files that can be believed. Returns how many
     /// packets they held.
     pub fn read(
@@ -130,7 +151,7 @@ impl Inputs {
         problems: &Problems,
         mut read: impl FnMut(&Input, &mut Opened) -> anyhow::Result<()>,
     ) -> anyhow::Result<u64> {
-        let mut decoder = Decoder::with_ports(self.stated_ports()).keeping(recording.only);
+        let mut decoder = self.decoder(recording);
         let (progress, mut packets) = (Progress::shown(), 0);
         // The latest object that was read whole, and where what was read ends.
         let (mut last_segment, mut end_ns) = (None, None);
@@ -183,9 +204,26 @@ impl Inputs {
                 packets += opened.file.packets();
                 decoder = opened.file.decoder;
             }
+            problems.mention(recording, decoder.flaws);
             Ok(packets)
         })
     }
+}
+
+/// A sentence for each kind of packet that gave no datagram.
+pub fn describe(Flaws { corrupt, offload }: Flaws) -> impl Iterator<Item = String> {
+    let corrupt = (corrupt > 0).then(|| {
+        format!(
+            "{} had a bad checksum, and did not count as arriving. If the capture was rewritten, \
+             pass --ignore-checksums.",
+            counted(corrupt, "datagram")
+        )
+    });
+    let offload = (offload > 0).then(|| {
+        let packets = counted(offload, "packet");
+        format!("In {packets}, offload joined datagrams that cannot be told apart.")
+    });
+    corrupt.into_iter().chain(offload)
 }
 
 /// Tells the progress bar that these are about to be read.

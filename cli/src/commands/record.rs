@@ -246,6 +246,8 @@ fn summary(
         placement.compressors()
     ));
     for (index, feed) in feeds.iter().enumerate() {
+        let watched = preflight::watched_devices(feed, capture.mode);
+        lines.push(format!("watch of {}: devices=[{}]", feed.spec, watched.join(", ")));
         lines.push(format!("placement of {}: cpus={:?}", feed.spec, placement.ring_cpus(index)));
     }
     let rings = match capture.mode {

@@ -1,8 +1,6 @@
-//! Tunnels, flaps, tags, fragments and offloads.
-#![allow(unsafe_code)]
+//! Tunnels, flaps, tags and fragments.
 
 use std::net::UdpSocket;
-use std::os::fd::AsRawFd;
 
 use dz_actors::Sender;
 use dz_storage::{CaptureFile, Packet, PacketObserver};
@@ -165,40 +163,7 @@ fn fragments_are_archived_as_seen_and_only_whole_sets_are_datagrams() {
 }
 
 #[test]
-fn datagrams_that_offload_merged_are_flagged_and_blamed_on_nobody() {
-    let Some(rig) = Rig::new() else { return };
-    sh("ip addr add 198.51.100.1/24 dev pub0; ip route add 233.252.0.0/24 dev pub0");
-    let (recorder, mut sent) =
-        (rig.record(&config(&feed(0, "sub0"), "", "")), Numbered::to(0, 1000));
-    let (socket, segment) = (UdpSocket::bind("198.51.100.1:0").unwrap(), 1000_i32);
-    // SAFETY: the kernel reads four bytes at the pointer during the call.
-    let set = unsafe {
-        libc::setsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_UDP,
-            libc::UDP_SEGMENT,
-            (&raw const segment).cast(),
-            4,
-        )
-    };
-    assert_eq!(set, 0);
-    for count in [1, 4, 1] {
-        socket
-            .send_to(&(0..count).flat_map(|_| sent.payload()).collect::<Vec<_>>(), sent.dst)
-            .unwrap();
-    }
-    recorder.wait_for_log("offload may be merging datagrams");
-    assert_eq!(scraped("over_mtu_packets_total"), 1.0);
-    recorder.stop();
-    assert_eq!(
-        rig.archive(0).datagrams.iter().map(|(_, payload)| payload.len()).sum::<usize>(),
-        6000
-    );
-    assert_eq!(rig.reasons(), ["incomplete_capture"]);
-}
-
-#[test]
-fn drops_of_unwanted_frames_are_archived_apart_and_excuse_nothing() {
+fn drops_of_unwanted_frames_are_archived_apart_and_withhold_the_verdict() {
     let Some(rig) = Rig::new() else { return };
     let (recorder, mut sent) =
         (rig.record(&config(&feed(0, "sub0"), "", "")), Numbered::to(0, 100));
@@ -218,7 +183,7 @@ fn drops_of_unwanted_frames_are_archived_apart_and_excuse_nothing() {
     let archive = rig.archive(0);
     assert!(matches!((archive.manifests[0].interface_drop_total, archive.declared()), (9 | 10, 0)));
     assert_eq!(archive.losses(Cause::Interface)[0].overruns, Some(0));
-    assert_eq!(rig.reasons(), ["single_site"]);
+    assert_eq!(rig.reasons(), ["interface_drops"]);
 }
 
 #[test]

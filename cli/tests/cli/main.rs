@@ -7,6 +7,7 @@ mod config;
 mod conformance;
 mod devices;
 mod disk;
+mod host;
 mod incident;
 #[cfg(feature = "rows")]
 mod inline;

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use dz_wire::packet::Link;
+use dz_wire::packet::{Inspection, Link};
 use dz_wire::{Cause, DropScope, Ending, Loss, Note, PortRole, SECOND, Section, StampKind};
 
 use super::{Packet, PacketObserver};
@@ -65,6 +65,8 @@ struct Open {
     wanted: RangeInclusive<u32>,
     drop_scope: Option<DropScope>,
     stamp_kind: StampKind,
+    /// Of a packet that is not marked.
+    inspection: Inspection,
     first_packet: u64,
     /// What the closing statistics say was written.
     stated_packets: Option<u64>,
@@ -121,6 +123,7 @@ impl Container {
             wanted: 0..=u32::MAX,
             drop_scope: section.drop_scope,
             stamp_kind: StampKind::ApplicationFallback,
+            inspection: if section.watches_host { Inspection::Passed } else { Inspection::NotDone },
             first_packet: self.packets,
             stated_packets: None,
         })
@@ -215,6 +218,7 @@ impl Container {
             wire_len: view.wire_len,
             role: interface.role,
             drops_before: 0,
+            inspection: open.inspection,
         };
         if !view.options.is_empty() {
             self.packet_options(&mut packet, view.options, order, to);
@@ -235,6 +239,7 @@ impl Container {
     ) {
         let kind = order.comments(options).find_map(|text| comment::parsed(text, "recv_ts_kind"));
         packet.stamp_kind = kind.unwrap_or(packet.stamp_kind);
+        packet.inspection = order.inspection(options).unwrap_or(packet.inspection);
         let drops = order.options(options).find(|(code, _)| *code == EPB_DROPCOUNT);
         packet.drops_before = drops.and_then(|(_, value)| order.u64(value, 0)).unwrap_or(0);
 

@@ -2,8 +2,10 @@
 
 use std::net::SocketAddrV4;
 
-use dz_wire::packet::Udp;
-use dz_wire::{Datagram, Ending, Feed, Header, Note, Observer, PortRole, Reassembler, Section};
+use dz_wire::packet::{Inspection, Udp};
+use dz_wire::{
+    Datagram, Ending, Feed, Flaw, Header, Note, Observer, PortRole, Reassembler, Section,
+};
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +21,36 @@ pub struct Decoder {
     /// The feed that is wanted, and the destinations on which it has been seen.
     #[serde(skip)]
     only: Option<(Feed, HashSet<SocketAddrV4>)>,
+    #[serde(skip)]
+    ignores_checksums: bool,
+    /// Of the packets so far.
+    #[serde(skip)]
+    pub flaws: Flaws,
+}
+
+/// How many of a feed's packets had each [`Flaw`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flaws {
+    pub corrupt: u64,
+    pub offload: u64,
+}
+
+impl Flaws {
+    pub fn count(&mut self, flaw: Flaw) {
+        match flaw {
+            Flaw::Corrupt => self.corrupt += 1,
+            Flaw::Offload => self.offload += 1,
+        }
+    }
+}
+
+impl std::iter::Sum for Flaws {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |a, b| Self {
+            corrupt: a.corrupt + b.corrupt,
+            offload: a.offload + b.offload,
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -40,22 +72,47 @@ impl Decoder {
         Self { only: only.map(|feed| (feed, HashSet::default())), ..self }
     }
 
+    /// Believes every datagram, for a file whose addresses were rewritten after it was captured.
+    pub fn ignoring_checksums(self, ignores_checksums: bool) -> Self {
+        Self { ignores_checksums, ..self }
+    }
+
     /// Fragmented packets that could not be put together.
     pub fn incomplete(&self) -> u64 {
         self.fragments.incomplete()
     }
 
-    /// Calls `deliver` with the feed datagram that `packet` is or completes.
+    /// Calls `deliver` with each feed datagram that `packet` holds or completes. Returns why that
+    /// was not all of them, if it was not.
     #[inline(always)]
-    pub fn decode(&mut self, packet: &Packet<'_>, deliver: impl FnOnce(&Datagram<'_>)) {
-        let Some(ip) = packet.link.and_then(|link| link.ipv4(packet.frame)) else { return };
-        let Packet { recv_ns, stamp_kind, drops_before, .. } = *packet;
-        self.fragments.push(ip, recv_ns, |udp| {
+    pub fn decode(
+        &mut self,
+        packet: &Packet<'_>,
+        mut deliver: impl FnMut(&Datagram<'_>),
+    ) -> Option<Flaw> {
+        let ip = packet.link?.ipv4(packet.frame)?;
+        let Packet { recv_ns, stamp_kind, mut drops_before, .. } = *packet;
+        let mut flaw = None;
+        self.fragments.push(ip, recv_ns, packet.inspection, |udp, inspection| {
+            if inspection == Inspection::BadChecksum && !self.ignores_checksums {
+                let is_a_feeds = packet.role.is_some() || self.roles.recognises(&udp);
+                let is_wanted = |(feed, seen): &(Feed, HashSet<_>)| {
+                    seen.contains(&udp.dst) || feed_of(&udp) == Some(*feed)
+                };
+                let counts = is_a_feeds && self.only.as_ref().is_none_or(is_wanted);
+                return flaw = counts.then_some(Flaw::Corrupt);
+            }
             let Some(role) = packet.role.or_else(|| self.roles.of(&udp)) else { return };
             if self.only.as_mut().is_none_or(|(feed, seen)| is_of(*feed, seen, &udp)) {
-                deliver(&udp.received(recv_ns, stamp_kind, role, drops_before));
+                let mut datagrams = udp.datagrams(inspection == Inspection::OverMtu);
+                for udp in &mut datagrams {
+                    let drops_before = std::mem::take(&mut drops_before);
+                    deliver(&udp.received(recv_ns, stamp_kind, role, drops_before));
+                }
+                flaw = datagrams.has_remainder().then_some(Flaw::Offload);
             }
         });
+        flaw.inspect(|flaw| self.flaws.count(*flaw))
     }
 
     pub(super) fn feeding<'a>(
@@ -66,11 +123,13 @@ impl Decoder {
     }
 }
 
+fn feed_of(udp: &Udp<'_>) -> Option<Feed> {
+    Feed::from_magic(Header::new(udp.payload)?.magic())
+}
+
 /// A datagram whose magic is broken still counts, or its number would look missing.
 fn is_of(feed: Feed, seen: &mut HashSet<SocketAddrV4>, udp: &Udp<'_>) -> bool {
-    let Some(named) = Header::new(udp.payload).and_then(|it| Feed::from_magic(it.magic())) else {
-        return seen.contains(&udp.dst);
-    };
+    let Some(named) = feed_of(udp) else { return seen.contains(&udp.dst) };
     if named == feed && seen.len() < DESTINATIONS_MAX {
         seen.insert(udp.dst);
     }
@@ -85,6 +144,13 @@ impl Roles {
             self.latest = Some((udp.dst, self.look_up(udp)?));
         }
         self.latest.map(|(_, role)| role)
+    }
+
+    /// Whether it is a feed's. Nothing is learned from it.
+    fn recognises(&self, udp: &Udp<'_>) -> bool {
+        feed_of(udp).is_some()
+            || self.stated.iter().any(|(port, _)| *port == udp.dst.port())
+            || self.learned.as_ref().is_some_and(|learned| learned.contains_key(&udp.dst))
     }
 
     fn look_up(&mut self, udp: &Udp<'_>) -> Option<PortRole> {
@@ -117,7 +183,9 @@ impl<O: Observer> PacketObserver for Feeding<'_, O> {
 
     #[inline(always)]
     fn packet(&mut self, packet: &Packet<'_>) {
-        self.0.decode(packet, |datagram| self.1.datagram(datagram));
+        if let Some(flaw) = self.0.decode(packet, |datagram| self.1.datagram(datagram)) {
+            self.1.note(&Note::Unreadable { flaw, at_ns: packet.recv_ns });
+        }
     }
 
     fn note(&mut self, note: &Note) {

@@ -9,13 +9,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use dz_wire::packet::Link;
+use dz_wire::packet::{Inspection, Link};
 use dz_wire::{Ending, Flow, Note, Observer, PortRole, Section, Source, StampKind};
 use fs_err as fs;
 
 pub(crate) use container::note_in;
 use container::{Container, Fault};
-pub use decoder::Decoder;
+pub use decoder::{Decoder, Flaws};
 
 /// Small enough to stay in cache between decompression and parsing.
 const BUFFER_LEN: usize = 256 << 10;
@@ -32,6 +32,7 @@ pub struct Packet<'a> {
     /// From the interface's name, in an object.
     pub role: Option<PortRole>,
     pub drops_before: u64,
+    pub inspection: Inspection,
 }
 
 /// An [`Observer`] of packets rather than datagrams.

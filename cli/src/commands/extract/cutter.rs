@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use dz_storage::{Decoder, Packet, PacketObserver, Recording, Window};
-use dz_wire::packet::{BLANK_ETHERNET, HEADERS_LEN, Ipv4, Link, Udp};
-use dz_wire::{Datagram, Flow, Loss, Note};
+use dz_wire::packet::{BLANK_ETHERNET, HEADERS_LEN, Inspection, Ipv4, Link, Udp};
+use dz_wire::{Datagram, Flaw, Flow, Loss, Note};
 
 use super::Args;
 use super::selection::{Matcher, Selection};
@@ -27,8 +27,8 @@ pub struct Cutter<'a, 'b> {
     outlet: &'a mut Outlet<'b, Item>,
     decoder: Decoder,
     picker: Picker<'a>,
-    /// Nothing depends on a whole datagram, so fragments stay as they arrived.
-    keeps_fragments: bool,
+    /// Nothing depends on a whole and sound datagram, so packets stay as they arrived.
+    keeps_packets: bool,
     /// Packets in the window that are no feed's.
     strangers: u64,
 }
@@ -57,9 +57,9 @@ impl<'a, 'b> Cutter<'a, 'b> {
         let matcher = selection.matcher()?;
         let mut cutter = Self {
             outlet,
-            decoder: Decoder::with_ports(args.inputs.stated_ports()).keeping(recording.only),
+            decoder: args.inputs.decoder(recording),
             picker: Picker { window, selection, matcher, merging, now_ns: 0, open: Vec::new() },
-            keeps_fragments: !merging && recording.only.is_none() && selection.words().count() == 0,
+            keeps_packets: !merging && recording.only.is_none() && selection.words().count() == 0,
             strangers: 0,
         };
         let is_read = |at: usize| recording.inputs[at].overlaps(window);
@@ -76,6 +76,7 @@ impl<'a, 'b> Cutter<'a, 'b> {
             Ok(())
         })?;
         later.into_iter().for_each(|loss| cutter.loss(loss));
+        problems.mention(recording, cutter.decoder.flaws);
         Ok(cutter.strangers)
     }
 
@@ -94,21 +95,29 @@ impl PacketObserver for Cutter<'_, '_> {
         let is_fragment = ip.is_some_and(|ip| ip.is_fragment());
         // A later fragment has no port, so only its group says that it may be a feed's.
         let is_grouped = packet.role.is_some() || ip.is_some_and(|ip| ip.dst().is_multicast());
-        let as_arrived = self.keeps_fragments && is_fragment && is_grouped;
-        let (mut role, mut is_known) = (packet.role, packet.role.is_some() || is_fragment);
-        self.decoder.decode(packet, |datagram| {
-            (role, is_known) = (Some(datagram.role), true);
+        let as_arrived = self.keeps_packets && (is_grouped || !is_fragment);
+        let (mut role, mut is_a_feeds) = (packet.role, is_fragment && is_grouped);
+        let flaw = self.decoder.decode(packet, |datagram| {
+            (role, is_a_feeds) = (Some(datagram.role), true);
             if is_inside && !as_arrived && picker.selection.takes(datagram) {
+                let carrier = ip.and_then(|ip| ip.udp().or_else(|| ip.tunnelled()?.udp()));
+                let is_alone = carrier.is_some_and(|it| it.wire_len == datagram.wire_len);
                 let is_plain = ip.is_some_and(|ip| ip.udp().is_some());
-                match is_fragment || (picker.merging && !is_plain) {
+                match is_fragment || !is_alone || (picker.merging && !is_plain) {
                     true => picker.keep_rebuilt(batch, packet, datagram),
                     false => picker.keep(batch, &Packet { role, ..*packet }),
                 }
             }
         });
-        if is_inside && as_arrived {
-            picker.keep(batch, &Packet { role, ..*packet });
+        is_a_feeds |= flaw.is_some();
+        if is_inside && as_arrived && is_a_feeds {
+            let is_corrupt = flaw == Some(Flaw::Corrupt) && !is_fragment;
+            let inspection = if is_corrupt { Inspection::BadChecksum } else { packet.inspection };
+            picker.keep(batch, &Packet { role, inspection, ..*packet });
+        } else if let Some(flaw) = flaw {
+            picker.note(batch, &Note::Unreadable { flaw, at_ns: packet.recv_ns });
         }
+        let is_known = is_a_feeds || packet.role.is_some() || is_fragment;
         self.strangers += u64::from(is_inside && !is_known);
     }
 
@@ -137,7 +146,7 @@ impl Picker<'_> {
     fn keep_rebuilt(&mut self, batch: &mut Batch<Item>, last: &Packet<'_>, whole: &Datagram<'_>) {
         let Datagram { src, dst, ttl, payload, wire_len, role, .. } = *whole;
         let headers = Udp { src, dst, ttl, payload, wire_len }.sendable_headers();
-        let packet = Packet { role: Some(role), ..*last };
+        let packet = Packet { role: Some(role), inspection: Inspection::Passed, ..*last };
         self.push(batch, &packet, (&headers, payload), wire_len + HEADERS_LEN as u32);
     }
 
@@ -177,7 +186,9 @@ impl Picker<'_> {
             Note::Opens { .. } => {
                 return self.open.extend(opened.is_none().then_some((*note, false)));
             }
-            Note::Doubt { at_ns } => self.window.contains(*at_ns),
+            // An excerpt proves no absence, so it has no use for these.
+            Note::Watched { .. } => false,
+            Note::Doubt { at_ns } | Note::Unreadable { at_ns, .. } => self.window.contains(*at_ns),
             Note::Loss { loss, .. } => {
                 let was_written = opened.is_some_and(|at| self.open.swap_remove(at).1);
                 was_written || self.window.touches((loss.from_ns, loss.to_ns))

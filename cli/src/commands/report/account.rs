@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use dz_schemas::{Reason, Verdict};
 use dz_storage::{Window, format_micros};
-use dz_wire::Loss;
+use dz_wire::{Cause, Loss};
 
 use super::reading::{Span, hull};
 use super::rulings::{Count, Ruled, Tally};
@@ -154,7 +154,9 @@ impl<'a> Report<'a> {
         };
         let own = (total(Loss::capture_drops), "drop", "of their own");
         let device = (total(|it| it.overruns.unwrap_or(0)), "overrun", "of their devices");
-        let some = [own, device].into_iter().filter(|(count, ..)| *count > 0);
+        let in_host = |it: &Loss| it.count.filter(|_| it.cause == Cause::Host).unwrap_or(0);
+        let host = (total(in_host), "drop", "in their hosts");
+        let some = [own, host, device].into_iter().filter(|(count, ..)| *count > 0);
         let said = series(some.map(|(count, noun, of)| format!("{} {of}", counted(count, noun))));
         (!said.is_empty()).then(|| format!("The recorders declare {said}."))
     }
@@ -165,13 +167,12 @@ impl<'a> Report<'a> {
 
     pub(super) fn evidence(&self, gap: &Ruled) -> String {
         let Ruled { row, seen_at, absent, withholding, .. } = gap;
-        let overruns = row.interface_drops.unwrap_or(0);
         let holders = series(seen_at.iter().map(|it| self.survey.name(*it)));
         let facts = [
             (row.reason == Reason::Blind).then(|| "blind".to_owned()),
             (row.admitted_recorder > 0)
                 .then(|| format!("{} declared", counted(row.admitted_recorder, "drop"))),
-            (overruns > 0).then(|| counted(overruns, "interface drop")),
+            (!row.host_evidence.is_empty()).then(|| row.host_evidence.to_string()),
             (!seen_at.is_empty()).then(|| format!("held by {holders}")),
             (!absent.is_empty()).then(|| format!("also missed at {}", series(absent))),
             (!withholding.is_empty()).then(|| format!("{} cannot say", series(withholding))),

@@ -48,6 +48,7 @@ struct Gap<'a> {
     admitted_recorder: u64,
     unexplained_count: Option<u64>,
     interface_drops: Option<u64>,
+    host_evidence: &'a str,
     seen_at: Vec<(&'a str, &'a str)>,
     absent_sites: &'a [Arc<str>],
     withholding_sites: &'a [Arc<str>],
@@ -121,6 +122,7 @@ impl Survey {
             admitted_recorder: row.admitted_recorder,
             unexplained_count: row.unexplained_count,
             interface_drops: row.interface_drops,
+            host_evidence: &row.host_evidence,
             seen_at: gap.seen_at.iter().map(holder).collect(),
             absent_sites: &gap.absent,
             withholding_sites: &gap.withholding,
@@ -144,6 +146,7 @@ pub fn write(out: &mut impl Write, survey: &Survey, errors: &[String]) -> anyhow
     doc.value("packets", survey.total(|it| it.packets))?;
     doc.value("datagrams", survey.total(|it| it.traffic.total.datagrams))?;
     doc.value("untracked_datagrams", survey.total(|it| it.untracked))?;
+    doc.value("corrupt_datagrams", survey.total(|it| it.flaws.corrupt))?;
     doc.value("start_ts", survey.span_ns().map(|(start, _)| start))?;
     doc.value("end_ts", survey.span_ns().map(|(_, end)| end))?;
     let instances = parts.clone().flat_map(|part| {

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use dz_analysis::cross_site::{CLOCK_SLACK_NS, Numbered, Sites};
 use dz_analysis::loss::{GAP_OPEN_NS, REACH_KEPT_NS};
+use dz_analysis::overruns::RIVALS_WITHIN_NS;
 use dz_schemas::GapRow;
 use dz_storage::{InstanceCoverage, Listed, Manifest, Recording, Window};
 use dz_wire::ChannelInstance;
@@ -92,8 +93,14 @@ impl Sought {
             && files.len() < recording.inputs.len()
             && !declared_around(recording, reach, |_| false).is_empty();
         let history = Window { from_ns: from_ns.saturating_sub(REACH_KEPT_NS), to_ns };
+        // The host's counters are declared late, and its other feeds may need the same overruns.
+        let polled = Window { from_ns, to_ns }.widened(RIVALS_WITHIN_NS);
         let is_needed = |(at, listed): &(usize, &Listed)| {
-            let bears = |it: Manifest| it.instances.iter().any(|it| self.bears(it, listed));
+            let bears = |manifest: Manifest| {
+                let knows_the_host = manifest.watches_host || manifest.interface_drop_total > 0;
+                (knows_the_host && listed.overlaps(polled))
+                    || manifest.instances.iter().any(|it| self.bears(it, listed))
+            };
             files.contains(at)
                 || (needs_history && listed.overlaps(history))
                 || (listed.overlaps(reach) && manifest(listed).is_none_or(bears))

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use dz_analysis::cross_site::{Numbered, Sites};
 use dz_analysis::incident::{Arrival, Stream, Traffic};
 use dz_analysis::loss::{LossFold, retract};
+use dz_analysis::overruns::OverrunClaims;
 use dz_schemas::{EraRow, GapRow, RunRow, Verdict};
-use dz_storage::{Recording, Window};
+use dz_storage::{Flaws, Recording, Window};
 use dz_wire::{Cause, Datagram, Ending, Flow, Loss, Note, Observer, Source};
 use serde::Serialize;
 
@@ -59,12 +60,14 @@ pub struct Reading {
     pub instances: BTreeMap<(Arc<str>, Stream), Instance>,
     /// Datagrams of instances beyond the cap.
     pub untracked: u64,
+    pub flaws: Flaws,
     pub losses: Vec<Loss>,
     /// Declared or not, in order, and none touching another.
     pub blind: Vec<Span>,
     /// The first eras that followed another.
     pub restarts: Vec<EraRow>,
     pub sites: Sites,
+    pub overrun_claims: OverrunClaims,
     pub sought: Sought,
     /// In the window or not: the recorder says that some gap is not its own.
     pub has_clean_gap: bool,
@@ -213,6 +216,7 @@ impl Reader<'_, '_> {
         }
         let new = findings.gaps[self.counted.1..].iter();
         reading.has_clean_gap |= new.clone().any(|it| it.clean || it.verdict == Verdict::Upstream);
+        new.clone().for_each(|gap| reading.overrun_claims.add(self.task.vantage, gap));
         for gap in new.filter(|gap| window.touches(gap.times().received())) {
             let it = reading.instance(&gap.feed, (gap.instance(), gap.group_addr));
             (it.missing, it.gaps) = (it.missing.saturating_add(gap.missing_count), it.gaps + 1);
@@ -245,6 +249,11 @@ impl Observer for Reader<'_, '_> {
 
     fn note(&mut self, note: &Note) {
         self.fold.note(note);
+        if let Note::Unreadable { flaw, at_ns } = *note
+            && self.task.window.contains(at_ns)
+        {
+            self.reading.flaws.count(flaw);
+        }
         let Note::Loss { loss, .. } = note else { return };
         let losses = &mut self.reading.losses;
         let full = losses.len() >= LOSSES_MAX;

@@ -116,6 +116,8 @@ impl Survey {
             }
         }
         readings.iter_mut().for_each(|it| sites.absorb(std::mem::take(&mut it.sites)));
+        sites.rivals =
+            readings.iter_mut().map(|it| std::mem::take(&mut it.overrun_claims)).collect();
         let narrowed = Vec::from_iter(narrowing.words()).join(" ");
         Ok(Self { window, narrowed, vantages, recordings, owners, readings, sites, race })
     }

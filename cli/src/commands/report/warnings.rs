@@ -9,6 +9,7 @@ use dz_wire::SECOND;
 
 use super::reading::{Span, hull};
 use super::survey::{Part, Survey};
+use crate::commands::inputs::describe;
 use crate::text::{counted, duration, series};
 
 /// No two paths on Earth differ by this much.
@@ -96,6 +97,7 @@ impl Survey {
             let count = counted(untracked, "datagram");
             warnings.push(format!("{count} went unjudged: there are too many channel instances."));
         }
+        warnings.extend(describe(self.parts().map(|it| it.reading.flaws).sum()));
         warnings.extend(self.uncovered().into_iter().chain(self.clocks()));
         warnings
     }

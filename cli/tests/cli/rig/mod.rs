@@ -1,6 +1,7 @@
 //! A private network, a scratch directory, and the binary.
 
 mod archive;
+mod network;
 mod process;
 #[cfg(feature = "rows")]
 pub mod store;
@@ -14,8 +15,9 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 pub use archive::Archive;
+pub use network::{NO_FIREWALL, Network, TUNNEL, firewall};
 pub use process::{Process, http};
-pub use traffic::{Numbered, Tun};
+pub use traffic::{Numbered, Tun, with_udp_checksum};
 
 pub const RECORDER: &str = env!("CARGO_BIN_EXE_dz-recorder");
 pub const METRICS: &str = "127.0.0.1:9100";

@@ -165,8 +165,12 @@ pub struct Script {
 
 /// Returns its endpoint.
 pub fn proxy(store: &Store) -> (String, Arc<Mutex<Script>>) {
-    let (listener, script) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Script>>::default());
+    let script = Arc::default();
+    (proxy_on(TcpListener::bind("127.0.0.1:0").unwrap(), store, &script), script)
+}
+
+/// `listener` may be in another network than the store.
+pub fn proxy_on(listener: TcpListener, store: &Store, script: &Arc<Mutex<Script>>) -> String {
     let (endpoint, shared) = (format!("http://{}", listener.local_addr().unwrap()), script.clone());
     let upstream = store.endpoint.trim_start_matches("http://").trim_end_matches('/').to_owned();
     std::thread::spawn(move || {
@@ -175,7 +179,7 @@ pub fn proxy(store: &Store) -> (String, Arc<Mutex<Script>>) {
             std::thread::spawn(move || relay(client, &upstream, &script));
         }
     });
-    (endpoint, script)
+    endpoint
 }
 
 fn relay(mut client: TcpStream, upstream: &str, script: &Mutex<Script>) -> Option<()> {

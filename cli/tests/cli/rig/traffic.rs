@@ -59,6 +59,11 @@ impl Numbered {
         [&udp.sendable_headers()[..], payload].concat()
     }
 
+    /// As [`Self::frame`], with its UDP checksum filled in.
+    pub fn checksummed_frame(&mut self) -> Vec<u8> {
+        with_udp_checksum(self.frame())
+    }
+
     /// All so far have reached the device.
     pub fn settle(&mut self) {
         let now_ns = wall_ns();
@@ -89,6 +94,14 @@ impl Numbered {
         });
         Background { stop, thread: Some(thread) }
     }
+}
+
+/// `frame` is Ethernet, IPv4 without options, and UDP with no checksum.
+pub fn with_udp_checksum(mut frame: Vec<u8>) -> Vec<u8> {
+    let pseudo_header = [&frame[26..34], &[0, 17], &frame[38..40]].concat();
+    let checksum = dz_wire::internet_checksum(&[&pseudo_header, &frame[34..]].concat());
+    frame[40..42].copy_from_slice(&if checksum == [0; 2] { [0xFF; 2] } else { checksum });
+    frame
 }
 
 pub struct Background {

@@ -67,7 +67,7 @@ fn endless_instances_are_capped_and_counted_and_endless_notes_take_no_memory() {
             let note = Note::Loss { ring: 0, loss: Loss::counted(cause, 1, 5, 5) };
             dz_wire::Observer::note(&mut fold, &note);
         }
-        postcard::to_stdvec(&fold).unwrap().len()
+        serde_json::to_vec(&fold).unwrap().len()
     });
     assert_eq!(sizes[0], sizes[1]);
 }

@@ -22,7 +22,11 @@ struct Lack {
     /// The fates between its neighbours' arrivals.
     blind: bool,
     dropped: bool,
+    /// Overruns that a driver could have counted late, and whether they are as many as are missing.
     overrun: bool,
+    overruns_suffice: bool,
+    /// Every gap that could claim any of the vantage's overruns is made of overruns.
+    only_overruns: bool,
     /// Something was declared close by, or in the span of another gap that this one overlaps.
     near_trouble: bool,
     /// All that was missing there, on any channel, shared this one fate.
@@ -55,13 +59,22 @@ fn view(world: &World, site: &Site) -> View {
         held.iter().zip(held.iter().skip(1)).filter(|(a, b)| a.0.0 == b.0.0 && b.0.1 > a.0.1 + 1);
     let gaps: Vec<_> =
         pairs.map(|(a, b)| (a.0.0, a.0.1 + 1..b.0.1, *a.1.min(b.1)..*a.1.max(b.1))).collect();
+    // A device's counters are placed by time, not by position, and may be 3 s late.
+    let overruns_for = |span: &std::ops::Range<usize>| {
+        let [from_ns, to_ns] = [span.start, span.end].map(|at| site.arrivals[at].recv_ns);
+        let times = from_ns - 100_000_000..=to_ns + 3_100_000_000;
+        let is_counted =
+            |it: &&world::Arrival| it.fate == Fate::Overrun && times.contains(&it.recv_ns);
+        site.arrivals.iter().filter(is_counted).count()
+    };
+    let only_overruns = gaps.iter().filter(|gap| overruns_for(&gap.2) > 0).all(|(era, seqs, _)| {
+        seqs.clone().all(|seq| fates.get(&(*era, seq)).is_some_and(|it| it.0 == Fate::Overrun))
+    });
     let mut lacks = BTreeMap::new();
     for (era, seqs, span) in &gaps {
         let has = |fate| site.arrivals[span.clone()].iter().any(|it| it.fate == fate);
-        // A device's counters are placed by time, not by position.
-        let times = site.arrivals[span.start].recv_ns..=site.arrivals[span.end].recv_ns;
-        let overrun =
-            site.arrivals.iter().any(|it| it.fate == Fate::Overrun && times.contains(&it.recv_ns));
+        let overruns = overruns_for(span);
+        let (overrun, overruns_suffice) = (overruns > 0, overruns >= seqs.clone().count());
         let around = span.start.saturating_sub(40)..site.arrivals.len().min(span.end + 40);
         let nearby =
             gaps.iter().filter(|other| other.2.start < around.end && around.start < other.2.end);
@@ -86,7 +99,16 @@ fn view(world: &World, site: &Site) -> View {
             let (blind, dropped) = (has(Fate::Unwatched), has(Fate::Dropped));
             lacks.insert(
                 (*era, seq),
-                Lack { blind, dropped, overrun, near_trouble, sole_fate, reached },
+                Lack {
+                    blind,
+                    dropped,
+                    overrun,
+                    overruns_suffice,
+                    only_overruns,
+                    near_trouble,
+                    sole_fate,
+                    reached,
+                },
             );
         }
     }
@@ -104,13 +126,17 @@ fn allowed(world: &World, views: &[View], ours: usize, number: Number) -> Vec<Ve
     } else if lack.dropped {
         let certain = world.orderly && lack.sole_fate == Some(Fate::Dropped);
         return if certain { vec![Recorder] } else { vec![Recorder, Unverifiable] };
-    } else if lack.sole_fate == Some(Fate::Overrun) && !lack.near_trouble {
+    } else if lack.overruns_suffice && lack.only_overruns && !lack.near_trouble {
         return vec![Upstream];
     }
     // Reordering widens the stretch in which a number would have come.
     let mut verdicts = if lack.near_trouble { vec![Unverifiable] } else { Vec::new() };
     verdicts.extend((lack.near_trouble && !world.orderly).then_some(Recorder));
-    verdicts.extend(lack.overrun.then_some(Upstream));
+    if lack.overrun {
+        verdicts.extend((!lack.near_trouble).then_some(Unverifiable));
+        verdicts.extend(lack.overruns_suffice.then_some(Upstream));
+        return verdicts;
+    }
     let others = || (0..views.len()).filter(|it| world.sites[*it].name != world.sites[ours].name);
     let site_is = |site: usize, holds: &dyn Fn(Lack) -> bool| {
         let at_site = others().filter(|it| {
@@ -118,14 +144,13 @@ fn allowed(world: &World, views: &[View], ours: usize, number: Number) -> Vec<Ve
         });
         at_site
             .filter_map(|it| views[it].lacks.get(&number))
-            .any(|it| !it.blind && !it.dropped && holds(*it))
+            .any(|it| !it.blind && !it.dropped && !it.overrun && holds(*it))
     };
     if views.iter().any(|it| it.held.contains_key(&number)) {
         verdicts.push(Path);
     } else {
         verdicts.extend(others().all(|site| site_is(site, &|_| true)).then_some(Publisher));
-        let beyond_doubt =
-            others().all(|site| site_is(site, &|it| !it.near_trouble && !it.overrun));
+        let beyond_doubt = others().all(|site| site_is(site, &|it| !it.near_trouble));
         verdicts.extend((!beyond_doubt).then_some(Unverifiable));
     }
     verdicts

@@ -141,7 +141,7 @@ impl World {
                 feed: Some("f".into()),
                 chain: Some(chain).filter(|_| !site.foreign),
                 complete: !site.foreign,
-                drop_scope: None,
+                ..Default::default()
             });
         };
         cut(&mut fold, false, false);

@@ -11,6 +11,18 @@ use crate::rig::store::Store;
 
 /// How far from a recorder's own loss a verdict may be withheld, or fall on the recorder.
 const NEAR_NS: u64 = 2 * SECOND;
+/// A device's drops are allowed to have been counted late.
+const NEAR_DEVICE_DROPS_NS: u64 = 4 * SECOND;
+
+const WITHHELD_FOR_THE_HOST: [&str; 7] = [
+    "partial_own_loss",
+    "near_own_loss",
+    "host_drops",
+    "interface_drops",
+    "ip_discards",
+    "corrupt_datagram",
+    "host_unwatched",
+];
 
 #[derive(Debug)]
 struct Gap {
@@ -73,7 +85,7 @@ pub fn audit(store: &Store, record: &Record, until_ns: u64) -> Vec<String> {
             let mut unaccounted = Vec::new();
             for (number, (sent, it)) in sent.iter().zip(mentions).enumerate() {
                 let fate = sent.fates[nth];
-                if it.missing > 0 && matches!(fate, Fate::Delivered | Fate::Refused) {
+                if it.missing > 0 && matches!(fate, Fate::Delivered | Fate::Corrupted) {
                     own_losses[nth].push(sent.at_ns);
                 }
                 let accounted = match (it.held, it.missing) {
@@ -99,7 +111,13 @@ pub fn audit(store: &Store, record: &Record, until_ns: u64) -> Vec<String> {
         let troubled = |site: usize| {
             let (times, (from_ns, to_ns)) = (&own_losses[site], gap.between_ns);
             let next = times.get(times.partition_point(|it| it + NEAR_NS < from_ns));
-            next.is_some_and(|it| *it < to_ns + NEAR_NS)
+            let overlaps = |it: &&Gap| it.between_ns.0 <= to_ns && from_ns <= it.between_ns.1;
+            let mut there = gaps.iter().filter(|it| it.site == site).filter(overlaps);
+            next.is_some_and(|it| {
+                *it < to_ns + NEAR_NS
+                    || (*it < to_ns + NEAR_DEVICE_DROPS_NS
+                        && there.any(|it| it.reason == "interface_drops"))
+            })
         };
         let fates: Vec<_> =
             record[&gap.stream][gap.numbers.clone()].iter().map(|it| it.fates[gap.site]).collect();
@@ -107,8 +125,9 @@ pub fn audit(store: &Store, record: &Record, until_ns: u64) -> Vec<String> {
         let right = match (&*gap.verdict, &*gap.reason) {
             ("publisher", _) => all(&[Fate::NeverSent]),
             ("path", _) => all(&[Fate::LostOnPath]),
-            ("recorder", "own_loss") => all(&[Fate::Delivered]),
-            ("recorder", "blind") | ("unverifiable", "partial_own_loss" | "near_own_loss") => {
+            ("recorder", "own_loss" | "host_loss") => all(&[Fate::Delivered, Fate::Corrupted]),
+            ("recorder", "blind") => troubled(gap.site),
+            ("unverifiable", reason) if WITHHELD_FOR_THE_HOST.contains(&reason) => {
                 troubled(gap.site)
             }
             ("unverifiable", "site_withholds") => {
@@ -127,7 +146,9 @@ pub fn audit(store: &Store, record: &Record, until_ns: u64) -> Vec<String> {
     for ((verdict, reason), (gaps, missing)) in &tally {
         println!("{verdict:>12} {reason:<17} {gaps:>6} gaps {missing:>8} missing");
     }
-    for reason in ["blind", "held_elsewhere", "missed_everywhere"] {
+    for reason in
+        ["blind", "held_elsewhere", "missed_everywhere", "interface_drops", "corrupt_datagram"]
+    {
         if !tally.keys().any(|it| it.1 == reason) {
             wrong.push(format!("no gap is {reason}"));
         }

@@ -5,20 +5,24 @@ mod audit;
 mod program;
 mod publisher;
 
+use std::net::TcpListener;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use dz_actors::Sender;
 use dz_runtime::wall_ns;
 use nix::sys::signal::Signal;
 
-use crate::rig::store::{LOADER, Store, Trouble, proxy};
+use crate::rig::store::{LOADER, Store, Trouble, proxy, proxy_on};
 use crate::rig::*;
 use program::Program;
 use publisher::Publisher;
 
 /// The first captures with rings, the second with sockets, and the third is in inline mode.
 const SITES: [&str; 3] = ["ams", "fra", "lon"];
+const SOCKETS: usize = 1;
 const INLINE: usize = 2;
 const BURST: usize = 8000;
 
@@ -32,6 +36,15 @@ enum Fault {
     Flap(usize),
     /// The tunnel is deleted, and made again.
     Reconnect(usize),
+    /// Of the NIC under the tunnel.
+    NicFlap(usize),
+    /// Every host's firewall drops the tunnel's packets, so that no site has them.
+    Firewall,
+    /// Likewise for every NIC's MTU.
+    LowMtu,
+    /// The sockets' host has no route to the publisher, and a strict `rp_filter`.
+    ReversePath,
+    Corruption(usize),
     FullDisk(usize),
     Outage,
     StoreCrash,
@@ -39,6 +52,9 @@ enum Fault {
 
 struct Fleet {
     sites: [Rig; SITES.len()],
+    hosts: Vec<Rc<Network>>,
+    /// The way into each host's tunnel, until the publisher takes them.
+    tunnels: Vec<Sender>,
     programs: Vec<Program>,
     store: Store,
     proxy: Arc<std::sync::Mutex<store::Script>>,
@@ -53,37 +69,44 @@ impl Fleet {
         let [recorder, loader] =
             ["recorder", "loader"].map(|it| rig.path(it).display().to_string());
         let (endpoint, proxy) = proxy(&store);
-        let destination = store.table(&endpoint) + "timeout = 5\ninsert_max_delay = 3\n";
+        let destination =
+            |endpoint: &str| store.table(endpoint) + "timeout = 5\ninsert_max_delay = 3\n";
+        let (mut hosts, mut tunnels) = (Vec::new(), Vec::new());
         let (mut sites, mut programs) = (SITES.map(|_| Rig::offline()), Vec::new());
         for (nth, (site, name)) in sites.iter_mut().zip(SITES).enumerate() {
             site.mount("tmpfs", 96)?;
-            *publisher.tunnels[nth].lock().unwrap() = Some(Tun::create(name)?);
+            let host = Rc::new(Network::new(name, nth));
+            tunnels.push(Sender::open(&host.add_tunnel()).unwrap());
+            let local = host.enter(|| TcpListener::bind("127.0.0.1:0").unwrap());
+            let [direct, loaded] =
+                [&proxy_on(local, &store, &proxy), &endpoint].map(|it| destination(it));
             site.sh("mkdir disk/spool disk/completed");
-            let feeds = feed(0, name) + &feed(1, name) + "snapshot_port = 40002\n";
+            let feeds = feed(0, TUNNEL) + &feed(1, TUNNEL) + "snapshot_port = 40002\n";
             let capture = ["buffer = \"2MiB\"", "mode = \"socket\"", "buffer = \"4MiB\""][nth];
             let file = config(&feeds, capture, "rotate_interval = \"2s\"").replace("ams", name);
             let file = if nth == INLINE { file.split("[archive]").next().unwrap() } else { &file };
             let ports = "[metrics]\nlisten_addr = \"127.0.0.1:0\"\n";
             site.write("recorder.toml", format!("{file}{ports}"));
             let inline = "[inline]\nspool_dir = \"disk/spool\"\nledger = \"disk/ledger.jsonl\"";
-            site.write("inline.toml", format!("{inline}\nwindow_interval = \"1s\"\n{destination}"));
+            site.write("inline.toml", format!("{inline}\nwindow_interval = \"1s\"\n{direct}"));
             let loader = format!(
                 "[loader]\nsite = \"{name}\"\nrecorder = \"r1\"\nobjects_dir = \"disk/completed\"\n\
                  ledger = \"disk/ledger.jsonl\"\npoll_interval = 1\n\
                  [[market_data]]\nfeed = \"f1\"\nmagic = 0x4442\n\
-                 [[conformance]]\nfeed = \"f1\"\n{ports}{destination}"
+                 [[conformance]]\nfeed = \"f1\"\n{ports}{loaded}"
             );
             site.write("loader.toml", loader);
             let mode = if nth == INLINE { "--inline-config inline.toml" } else { "" };
             let line = format!("--config recorder.toml {mode} --run-for {}s", limit.as_secs());
             let command = site.command(&recorder, &line);
-            programs.push(Program::start(format!("recorder {name}"), command));
+            programs.push(Program::start(format!("recorder {name}"), command, Some(host.clone())));
+            hosts.push(host);
         }
         for (site, name) in sites.iter().zip(SITES).take(INLINE) {
             let command = site.command(&loader, "--config loader.toml --watch");
-            programs.push(Program::start(format!("loader {name}"), command));
+            programs.push(Program::start(format!("loader {name}"), command, None));
         }
-        Some(Self { sites, programs, store, proxy, publisher })
+        Some(Self { sites, hosts, tunnels, programs, store, proxy, publisher })
     }
 
     fn suffer(&mut self, fault: Fault, millis: u64, rng: &mut fastrand::Rng) {
@@ -100,18 +123,29 @@ impl Fleet {
                 pause(millis / 4);
                 self.programs[nth].revive();
             }
-            Fault::Flap(site) => {
-                sh(&format!("ip link set {} down", SITES[site]));
-                pause(millis / 4);
-                sh(&format!("ip link set {} up", SITES[site]));
+            Fault::Flap(site) | Fault::NicFlap(site) => {
+                let device = if matches!(fault, Fault::Flap(_)) { TUNNEL } else { "eth0" };
+                let set = |state| format!("ip link set {device} {state}");
+                impose(&self.hosts[site..=site], &set("down"), millis / 4, &set("up"));
             }
             Fault::Reconnect(site) => {
-                *self.publisher.tunnels[site].lock().unwrap() = None;
+                self.hosts[site].sh(&format!("ip link del {TUNNEL}"));
                 pause(millis / 4);
-                // Locked first, so that nothing is refused while the new device is up.
-                let mut tunnel = self.publisher.tunnels[site].lock().unwrap();
-                *tunnel = Tun::create(SITES[site]);
+                self.hosts[site].add_own_tunnel_end();
             }
+            Fault::Firewall => {
+                let rule = firewall("ip", "input", "udp dport 4789 drop");
+                impose(&self.hosts, &rule, millis / 2, NO_FIREWALL);
+            }
+            Fault::LowMtu => {
+                let set = |mtu| format!("ip link set eth0 mtu {mtu}");
+                impose(&self.hosts, &set(200), millis / 2, &set(1500));
+            }
+            Fault::ReversePath => {
+                let set = |mode| format!("echo {mode} > /proc/sys/net/ipv4/conf/all/rp_filter");
+                impose(&self.hosts[SOCKETS..=SOCKETS], &set(1), millis / 2, &set(0));
+            }
+            Fault::Corruption(site) => self.publisher.corrupt[site].store(rng.usize(1..5), Relaxed),
             Fault::FullDisk(site) => {
                 // Again and again, since the recorder makes room.
                 let until = Instant::now() + Duration::from_millis(1200 + millis);
@@ -155,11 +189,19 @@ impl Fleet {
     }
 }
 
+/// Runs `fault` on each host, and `mend` after a while.
+fn impose(hosts: &[Rc<Network>], fault: &str, millis: u64, mend: &str) {
+    hosts.iter().for_each(|host| drop(host.sh(fault)));
+    pause(millis);
+    hosts.iter().for_each(|host| drop(host.sh(mend)));
+}
+
 /// Kills come first, so that every program then has a long life in which to leak.
 fn round(rng: &mut fastrand::Rng, with_kills: bool) -> Vec<Fault> {
     use Fault::*;
     let mut site = || rng.usize(..SITES.len());
     let mut faults = vec![Burst, Stall(site()), Flap(site()), Reconnect(site()), Outage];
+    faults.extend([NicFlap(site()), Firewall, LowMtu, ReversePath, Corruption(site())]);
     faults.extend([FullDisk(rng.usize(..INLINE)), FullDisk(INLINE)]);
     rng.shuffle(&mut faults);
     let mut kills: Vec<_> = (0..SITES.len() + INLINE).map(Kill).chain([StoreCrash]).collect();
@@ -173,10 +215,11 @@ fn under_every_fault_all_is_accounted_for_no_verdict_is_wrong_and_nothing_leaks(
     let seconds = std::env::var("SOAK_SECONDS").map_or(60, |it| it.parse().unwrap());
     let (length, mut rng) = (Duration::from_secs(seconds), rng());
     let limit = length + Duration::from_secs(300);
-    let Some(rig) = Rig::new() else { return };
+    let Some(((), rig)) = tools(&["nft"]).zip(Rig::new()) else { return };
     let Some(mut fleet) = Fleet::start(&rig, limit) else { return };
     let (publisher, seeded, started) = (fleet.publisher.clone(), rng.fork(), Instant::now());
-    let sending = std::thread::spawn(move || publisher.run(seeded, started + limit));
+    let tunnels = std::mem::take(&mut fleet.tunnels);
+    let sending = std::thread::spawn(move || publisher.run(tunnels, seeded, started + limit));
     // A gap takes an earlier arrival.
     wait_until("every site has every port", || {
         pause(300);

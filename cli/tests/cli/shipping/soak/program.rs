@@ -1,8 +1,9 @@
 //! A recorder or a loader that can be killed and started again, and what it uses meanwhile.
 
 use std::process::Command;
+use std::rc::Rc;
 
-use crate::rig::Process;
+use crate::rig::{Network, Process};
 
 /// What the allocator and the queues may come to hold without a leak.
 const MEMORY_SLACK_KIB: u64 = 12 << 10;
@@ -11,14 +12,16 @@ const DESCRIPTOR_SLACK: u64 = 4;
 pub struct Program {
     pub name: String,
     command: Command,
+    /// Where it runs, if not in the test's own network.
+    host: Option<Rc<Network>>,
     process: Option<Process>,
     /// Anonymous memory in KiB, and descriptors, since it was last started.
     samples: Vec<[u64; 2]>,
 }
 
 impl Program {
-    pub fn start(name: String, command: Command) -> Self {
-        let mut program = Self { name, command, process: None, samples: Vec::new() };
+    pub fn start(name: String, command: Command, host: Option<Rc<Network>>) -> Self {
+        let mut program = Self { name, command, host, process: None, samples: Vec::new() };
         program.revive();
         program
     }
@@ -33,7 +36,9 @@ impl Program {
     }
 
     pub fn revive(&mut self) {
-        self.process.insert(Process::spawn(&mut self.command)).wait_for_log("metrics on ");
+        let mut spawn = || Process::spawn(&mut self.command);
+        let process = if let Some(host) = &self.host { host.enter(spawn) } else { spawn() };
+        self.process.insert(process).wait_for_log("metrics on ");
         self.samples.clear();
     }
 

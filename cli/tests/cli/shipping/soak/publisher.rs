@@ -1,25 +1,26 @@
 //! Sends two feeds to every site's tunnel, loses some on purpose, and keeps its own record.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
+use dz_actors::Sender;
 use dz_runtime::wall_ns;
 use dz_wire::packet::Udp;
 use dz_wire::synth::{Venue, VenuePlan};
 use dz_wire::{Datagram, Feed};
 
 use super::SITES;
-use crate::rig::{Numbered, Tun, pause};
+use crate::rig::{Numbered, pause, with_udp_checksum};
 
 /// What became of one datagram on its way to one site.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
     NeverSent,
     LostOnPath,
-    /// The site's tunnel was down.
-    Refused,
+    /// A bit of it flipped on the way.
+    Corrupted,
+    /// It was sent whole to the site's NIC.
     Delivered,
 }
 
@@ -34,7 +35,8 @@ pub type Record = BTreeMap<(u8, u16), Vec<Sent>>;
 
 #[derive(Default)]
 pub struct Publisher {
-    pub tunnels: [Mutex<Option<Tun>>; SITES.len()],
+    /// For each site, how many of its next datagrams to damage.
+    pub corrupt: [AtomicUsize; SITES.len()],
     /// Datagrams to send at once.
     pub burst: AtomicUsize,
     pub loses: AtomicBool,
@@ -47,7 +49,12 @@ struct Losing(u32, Option<usize>);
 
 impl Publisher {
     /// Feed 0 is up to 1,000 datagrams of noise a second, and feed 1 is 50 of a real market.
-    pub fn run(&self, mut rng: fastrand::Rng, deadline: Instant) -> Record {
+    pub fn run(
+        &self,
+        mut tunnels: Vec<Sender>,
+        mut rng: fastrand::Rng,
+        deadline: Instant,
+    ) -> Record {
         let plan = VenuePlan::new(Feed::MarketByPrice, rng.u64(..));
         let mut venue = Venue::new(VenuePlan {
             snapshot_every: 10,
@@ -65,7 +72,7 @@ impl Publisher {
             let fates = std::array::from_fn(|nth| match *site {
                 None if *left > 0 => Fate::NeverSent,
                 Some(site) if *left > 0 && site == nth => Fate::LostOnPath,
-                _ => self.offer(nth, frame),
+                _ => self.offer(nth, &mut tunnels[nth], frame, &mut rng),
             });
             *left = left.saturating_sub(1);
             record.entry((feed, port)).or_default().push(Sent { at_ns: wall_ns(), fates });
@@ -83,8 +90,21 @@ impl Publisher {
         record
     }
 
-    fn offer(&self, site: usize, frame: &[u8]) -> Fate {
-        let taken = self.tunnels[site].lock().unwrap().as_mut().is_some_and(|it| it.offer(frame));
-        if taken { Fate::Delivered } else { Fate::Refused }
+    fn offer(
+        &self,
+        site: usize,
+        tunnel: &mut Sender,
+        frame: &[u8],
+        rng: &mut fastrand::Rng,
+    ) -> Fate {
+        let mut frame = with_udp_checksum(frame.into());
+        let damages = self.corrupt[site].fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1));
+        if damages.is_ok() {
+            let at = rng.usize(42..frame.len());
+            frame[at] ^= 1 << rng.u8(..8);
+        }
+        // A tunnel whose far end is down may refuse it.
+        let _ = tunnel.frame(&frame, &[]).and_then(|()| tunnel.flush());
+        if damages.is_ok() { Fate::Corrupted } else { Fate::Delivered }
     }
 }

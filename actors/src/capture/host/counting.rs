@@ -1,0 +1,106 @@
+//! Counts each feed's packets where they enter the host, and again where they are captured.
+//!
+//! A packet socket whose queue is full counts what it is offered and copies nothing, so the
+//! recorder does no work for each packet, and the kernel little.
+
+use std::io;
+
+use libc::c_int;
+use socket2::Socket;
+
+use super::ingress::Ingress;
+use crate::capture::filter::{self, Encapsulation, FIRST_FEED, FRAGMENTS, OTHER_TRAFFIC};
+use crate::capture::packet_socket::{
+    FANOUT_IGNORE_OUTGOING, bind_to_device, fan_out, open_packet_socket, set_filter, statistics,
+};
+use crate::{CaptureMode, FeedSettings};
+
+/// A fanout group has at most 256 sockets.
+pub(super) const FEEDS_MAX: usize = 256 - FIRST_FEED;
+/// What a switch sends to any host: LLDP, 802.2 (STP and CDP), LACP, PTP, EAPOL and keepalives.
+const LINK_CONTROL: [c_int; 6] = [0x88CC, libc::ETH_P_802_2, 0x8809, 0x88F7, 0x888E, 0x9000];
+
+/// Packet sockets that are closed together, since each close waits for the kernel.
+#[derive(Default)]
+pub(super) struct Sockets(Vec<Socket>);
+
+impl Drop for Sockets {
+    fn drop(&mut self) {
+        std::thread::scope(|scope| {
+            for socket in self.0.drain(..) {
+                // If there is no thread to be had, it is closed here.
+                let _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(socket));
+            }
+        });
+    }
+}
+
+impl Sockets {
+    fn add(&mut self, device_index: u32, protocol: c_int) -> io::Result<&Socket> {
+        let socket = open_packet_socket(false)?;
+        socket.set_recv_buffer_size(0)?;
+        bind_to_device(&socket, device_index, protocol)?;
+        self.0.push(socket);
+        Ok(&self.0[self.0.len() - 1])
+    }
+
+    /// The kernel counts a frame that nothing listens for in `rx_dropped`, where it would pass for
+    /// a datagram that the NIC lost. These listen, and discard.
+    pub fn for_link_control(ingress: &Ingress) -> io::Result<Self> {
+        let mut sockets = Self::default();
+        for device in ingress.devices.iter().filter(|it| it.is_ethernet() && !it.is_loopback()) {
+            for protocol in LINK_CONTROL {
+                set_filter(sockets.add(device.index, protocol)?, filter::reject_all())?;
+            }
+        }
+        Ok(sockets)
+    }
+}
+
+/// What is counted apart.
+#[derive(Clone, Copy)]
+pub(super) enum Traffic {
+    Feed(usize),
+    /// Of any of the feeds, since most fragments have no port.
+    Fragments,
+}
+
+pub(super) struct PacketCounts {
+    /// A fanout group of `group_len` for the captured device, and then one for each NIC.
+    sockets: Sockets,
+    group_len: usize,
+    /// For each socket of a group: its packets at the NICs, less those at the captured device.
+    differences: Vec<i64>,
+}
+
+impl PacketCounts {
+    pub fn open(ingress: &Ingress, feeds: &[FeedSettings], mode: CaptureMode) -> io::Result<Self> {
+        // A ring sees a packet before the device's ingress filters do, and IP sees it after them.
+        let protocol = if mode == CaptureMode::Socket { libc::ETH_P_IP } else { libc::ETH_P_ALL };
+        let bare = Encapsulation::default();
+        let captured = (ingress.devices[0].index, protocol, &bare);
+        let nics = ingress.nics.iter().map(|nic| (nic.index, libc::ETH_P_ALL, &nic.around));
+        let (mut sockets, group_len) = (Sockets::default(), FIRST_FEED + feeds.len());
+        for (index, protocol, around) in [captured].into_iter().chain(nics) {
+            (0..group_len).try_for_each(|_| sockets.add(index, protocol).map(drop))?;
+            let group: Vec<_> = sockets.0[sockets.0.len() - group_len..].iter().collect();
+            set_filter(group[OTHER_TRAFFIC], filter::reject_all())?;
+            fan_out(&group, FANOUT_IGNORE_OUTGOING, filter::by_feed(around, feeds))?;
+        }
+        Ok(Self { sockets, group_len, differences: vec![0; group_len] })
+    }
+
+    /// Packets that have entered and not come out, from an arbitrary start. It is never too low,
+    /// since the entries are counted last.
+    pub fn difference(&mut self, traffic: Traffic) -> io::Result<i64> {
+        let at = match traffic {
+            Traffic::Feed(nth) => FIRST_FEED + nth,
+            Traffic::Fragments => FRAGMENTS,
+        };
+        for (nth, group) in self.sockets.0.chunks(self.group_len).enumerate() {
+            let offered = statistics(&group[at]).map(|it| (it.accepted + it.drops) as i64)?;
+            self.differences[at] += if nth == 0 { -offered } else { offered };
+        }
+        Ok(self.differences[at])
+    }
+}

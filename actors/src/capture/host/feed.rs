@@ -1,0 +1,148 @@
+//! Turns readings of the host into what one feed's archive says of it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use dz_wire::{Cause, Loss, SECOND, Unwatched, Watch};
+use enumset::EnumSet;
+
+use super::meters::Reading;
+use super::outage::Down;
+use crate::capture::host_notes::HostNews;
+use crate::capture::link::Taps;
+use crate::capture::tap::Event;
+use crate::capture::{Link, LinkReport};
+use crate::lock;
+
+/// How long the counts are distrusted after they were seen not to fit the traffic.
+const DISTRUST_NS: u64 = 10 * SECOND;
+
+/// What is known of the host, for one feed's metrics and status.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct HostStatus {
+    /// Since the start.
+    pub drops: BTreeMap<Cause, u64>,
+    /// The devices below the captured one.
+    pub underlay: Vec<String>,
+    pub underlay_is_down: bool,
+    pub unwatched: EnumSet<Unwatched>,
+}
+
+pub(super) struct FeedWatch {
+    spec: String,
+    taps: Taps,
+    report: Arc<LinkReport>,
+    /// What the tap's mailbox has not taken yet.
+    unsent: HostNews,
+    /// The start of the present watch, and what it leaves out.
+    watch: Option<(u64, EnumSet<Unwatched>)>,
+    down: Option<Down>,
+    /// The taps have been told of an outage, and not of its end.
+    is_blind: bool,
+    /// The last two times that the counts had a surplus, the latest last.
+    surplus_ns: [u64; 2],
+    joined_by_offload: u64,
+    offload_ns: u64,
+}
+
+impl FeedWatch {
+    pub fn new(link: &Link) -> Self {
+        let (spec, taps, report) = (link.feed.spec.clone(), link.taps.clone(), link.report.clone());
+        let (unsent, watch, down, is_blind, surplus_ns, joined_by_offload, offload_ns) =
+            Default::default();
+        Self {
+            spec,
+            taps,
+            report,
+            unsent,
+            watch,
+            down,
+            is_blind,
+            surplus_ns,
+            joined_by_offload,
+            offload_ns,
+        }
+    }
+
+    /// The next reading is from new meters. The time since the last settled one stays unproved.
+    pub fn interrupt(&mut self) {
+        (self.watch, self.surplus_ns) = (None, [0; 2]);
+    }
+
+    pub fn take(&mut self, mut reading: Reading, mut except: EnumSet<Unwatched>, now_ns: u64) {
+        let is_recent = |at_ns: u64| now_ns.abs_diff(at_ns) < DISTRUST_NS;
+        let joined = self.taps.joined_by_offload();
+        if std::mem::replace(&mut self.joined_by_offload, joined) != joined {
+            self.offload_ns = now_ns;
+        }
+        if reading.has_surplus {
+            self.surplus_ns = [self.surplus_ns[1], now_ns];
+        }
+        // One surplus may be a queue that was taken for a loss. More mean that the counts are off.
+        if self.surplus_ns.into_iter().all(is_recent) {
+            except |=
+                if is_recent(self.offload_ns) { Unwatched::Offload } else { Unwatched::Route };
+        } else if reading.has_surplus {
+            self.watch = None;
+        }
+        // Packets that are joined on the way in look lost, and a lost one may be many datagrams.
+        let is_joining = is_recent(self.offload_ns);
+        let counted = reading.losses.iter_mut().filter(|it| it.cause == Cause::Host && is_joining);
+        counted.for_each(|loss| loss.cause = Cause::HostInexact);
+
+        let mut status = lock(&self.report.host);
+        for place in except - std::mem::replace(&mut status.unwatched, except) {
+            if place.withholds() {
+                let (spec, place) = (&self.spec, place.meaning());
+                tracing::warn!("feed {spec}: not watched: {place}; its gaps will blame nobody");
+            }
+        }
+        for loss @ Loss { cause, count, .. } in reading.losses {
+            *status.drops.entry(cause).or_default() += count.unwrap_or(0);
+            self.unsent.add_loss(loss);
+        }
+        drop(status);
+
+        self.watch.take_if(|(_, earlier)| *earlier != except);
+        let (from_ns, _) = *self.watch.get_or_insert((now_ns, except));
+        if reading.settled_ns > from_ns {
+            self.unsent.add_watch(Watch { from_ns, to_ns: reading.settled_ns, except });
+        }
+        if !self.unsent.is_empty() {
+            let refused = self.taps.news.offer(std::mem::take(&mut self.unsent));
+            self.unsent = refused.err().unwrap_or_default();
+        }
+    }
+
+    pub fn set_underlay(&self, names: &[String]) {
+        names.clone_into(&mut lock(&self.report.host).underlay);
+    }
+
+    /// `began` is an outage that is new since the last look. `is_mended` says whether one is over.
+    pub fn follow_outage(
+        &mut self,
+        began: Option<&Down>,
+        now_ns: u64,
+        is_mended: impl Fn(&Down) -> bool,
+    ) {
+        if let Some(began) = began {
+            let down = self.down.get_or_insert_with(|| began.clone());
+            down.noticed_ns = began.noticed_ns;
+            let new = Vec::from_iter(began.devices.iter().filter(|it| !down.devices.contains(it)));
+            down.devices.extend(new.into_iter().cloned());
+            let what = Some(began.devices.join(", ")).filter(|names| !names.is_empty());
+            let what = what.unwrap_or_else(|| "the tunnel's local address".into());
+            tracing::warn!("feed {}: {what}, which carries it, is down or gone", self.spec);
+        }
+        let Some(down) = &self.down else { return };
+        self.is_blind = self.is_blind || self.taps.tell_all(|| Event::UnderlayLost(down.outage));
+        let is_over = self.taps.latest_ns.load(Relaxed) > down.noticed_ns || is_mended(down);
+        if self.is_blind && is_over && self.taps.tell_all(|| Event::UnderlayBack { at_ns: now_ns })
+        {
+            (self.down, self.is_blind) = (None, false);
+            self.report.joined_ns.store(now_ns, Relaxed);
+        }
+        lock(&self.report.host).underlay_is_down = self.down.is_some();
+    }
+}

@@ -1,0 +1,227 @@
+//! Watches the whole way in: from the NIC, through any tunnel, to the ring or the socket.
+//!
+//! What the host drops there never reaches a tap, and would look like the network's loss. So the
+//! host's counters are read ten times a second, and each feed's archive is told what they
+//! counted, and for which time that is known.
+
+mod counting;
+mod feed;
+mod ingress;
+mod meters;
+mod outage;
+mod shortfall;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use dz_runtime::Context;
+use dz_wire::Unwatched;
+use enumset::EnumSet;
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::{Device, Link, Netlink, Now, open_packet_socket};
+use crate::{CaptureMode, FeedSettings};
+use feed::FeedWatch;
+pub(crate) use feed::HostStatus;
+use ingress::{Ingress, Search};
+use meters::{Meters, When};
+use outage::{Down, Looks};
+
+const READ_EVERY: Duration = Duration::from_millis(100);
+/// However often devices change. It is also time enough for a queue in the host to drain.
+const PAUSE: Duration = Duration::from_millis(10);
+/// The two clocks differ by more than this only if one was stepped.
+const CLOCK_STEP_NS: u64 = 50_000_000;
+
+pub(crate) struct HostWatch {
+    netlink: Netlink,
+    changes: Netlink,
+    mode: CaptureMode,
+    devices: Vec<DeviceWatch>,
+    /// `None` before the first reading.
+    read_at: Option<Now>,
+}
+
+/// The feeds that share a device.
+struct DeviceWatch {
+    settings: Vec<FeedSettings>,
+    feeds: Vec<FeedWatch>,
+    /// As last seen, while the device was there.
+    ingress: Option<Ingress>,
+    meters: Option<Meters>,
+}
+
+/// One round of readings.
+struct Round<'a> {
+    netlink: &'a Netlink,
+    mode: CaptureMode,
+    at: When,
+    previous_ns: u64,
+    /// As devices were since the previous round.
+    changes: &'a [Device],
+    clock_stepped: bool,
+}
+
+impl HostWatch {
+    /// Nothing is read until [`Self::check`].
+    pub fn new(links: &[&Link], mode: CaptureMode) -> io::Result<Self> {
+        let mut devices = Vec::<DeviceWatch>::new();
+        for link in links {
+            let has_room = |it: &DeviceWatch| {
+                shares_a_device(&it.settings[0], &link.feed) && it.feeds.len() < counting::FEEDS_MAX
+            };
+            let at = devices.iter().position(has_room).unwrap_or_else(|| {
+                let (settings, feeds, ingress, meters) = Default::default();
+                devices.push(DeviceWatch { settings, feeds, ingress, meters });
+                devices.len() - 1
+            });
+            devices[at].settings.push(link.feed.clone());
+            devices[at].feeds.push(FeedWatch::new(link));
+        }
+        let (netlink, changes) = (Netlink::new()?, Netlink::watching()?);
+        Ok(Self { netlink, changes, mode, devices, read_at: None })
+    }
+
+    /// The watch as an actor.
+    pub fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        // A failure may have come between a reading and its declaration.
+        if context.state.restarts() > 0 {
+            self.devices.iter_mut().for_each(DeviceWatch::interrupt);
+        }
+        while !context.stop.sleep(PAUSE) {
+            context.fault_point();
+            let mut waits = [self.changes.as_fd(), context.stop.as_fd()]
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let _ = poll(&mut waits, (READ_EVERY - PAUSE).as_millis() as u16);
+            self.read(false)?;
+        }
+        Ok(self.finish()?)
+    }
+
+    /// Takes a reading if one is due.
+    pub fn check(&mut self) -> io::Result<()> {
+        let is_due = self.read_at.is_none_or(|at| Instant::now() >= at.instant + READ_EVERY);
+        if is_due { self.read(false) } else { Ok(()) }
+    }
+
+    /// Takes the last readings, and declares what no later one can confirm.
+    pub fn finish(&mut self) -> io::Result<()> {
+        self.read(false)?;
+        std::thread::sleep(PAUSE);
+        self.read(true)
+    }
+
+    fn read(&mut self, is_last: bool) -> io::Result<()> {
+        let (changes, now) = (self.changes.changes(), Now::read());
+        let previous = self.read_at.replace(now).unwrap_or(now);
+        let elapsed_ns = (now.instant - previous.instant).as_nanos() as u64;
+        let round = Round {
+            netlink: &self.netlink,
+            mode: self.mode,
+            at: When { now_ns: now.wall_ns, is_last },
+            previous_ns: previous.wall_ns,
+            changes: &changes.devices,
+            clock_stepped: now.wall_ns.abs_diff(previous.wall_ns + elapsed_ns) > CLOCK_STEP_NS,
+        };
+        self.devices.iter_mut().try_for_each(|device| device.read(&round))
+    }
+}
+
+/// An unset interface is found by the route to the feed's own group.
+fn shares_a_device(a: &FeedSettings, b: &FeedSettings) -> bool {
+    let is_named = a.interface.as_ref().is_some_and(|it| it != "0.0.0.0");
+    (&a.interface, &a.underlay) == (&b.interface, &b.underlay) && (is_named || a.group == b.group)
+}
+
+impl DeviceWatch {
+    fn interrupt(&mut self) {
+        self.meters = None;
+        self.feeds.iter_mut().for_each(FeedWatch::interrupt);
+    }
+
+    fn read(&mut self, round: &Round<'_>) -> io::Result<()> {
+        let Round { netlink, mode, at, changes, .. } = *round;
+        let previous = self.ingress.as_ref();
+        let Some(ingress) = find(netlink, &self.settings[0], previous)? else {
+            // The link declares that time.
+            self.interrupt();
+            return Ok(());
+        };
+        let previous_ns = round.previous_ns;
+        let looks =
+            Looks { netlink, now: &ingress, now_ns: at.now_ns, previous, previous_ns, changes };
+        let began = Down::between(&looks)?;
+        let is_mended = |down: &Down| down.is_mended(netlink, &ingress).unwrap_or(false);
+        for feed in &mut self.feeds {
+            feed.follow_outage(began.as_ref(), at.now_ns, is_mended);
+        }
+
+        // A device that was down has let go of its sockets, and takes them back in another order.
+        let was_different = |then: &Device| {
+            let state = |it: &Device| (it.is_up(), it.has_xdp);
+            ingress.device(then.index).is_some_and(|now| state(now) != state(then))
+        };
+        let is_same = previous.is_some_and(|it| it.is_same_as(&ingress))
+            && !changes.iter().any(was_different)
+            && !round.clock_stepped;
+        if !is_same || self.meters.is_none() {
+            let names = Vec::from_iter(ingress.devices[1..].iter().map(|it| it.name.clone()));
+            self.feeds.iter().for_each(|feed| feed.set_underlay(&names));
+            self.feeds.iter_mut().for_each(FeedWatch::interrupt);
+            self.meters = Some(Meters::open(&ingress, &self.settings, mode, at.now_ns));
+        }
+        let meters = self.meters.as_mut().expect("just opened");
+        let except = unwatched(netlink, &ingress, meters.lacking)?;
+        let readings = meters.read(&ingress, previous.unwrap_or(&ingress), at)?;
+        for (feed, reading) in self.feeds.iter_mut().zip(readings) {
+            feed.take(reading, except, at.now_ns);
+        }
+        self.ingress = Some(ingress);
+        Ok(())
+    }
+}
+
+/// `None` while the feed's device is missing or down.
+fn find(
+    netlink: &Netlink,
+    feed: &FeedSettings,
+    previous: Option<&Ingress>,
+) -> io::Result<Option<Ingress>> {
+    let search = Search { netlink, configured: feed.underlay.as_deref(), previous };
+    netlink.device_of(feed)?.filter(Device::is_up).map(|it| search.below(it)).transpose()
+}
+
+/// `lacking` is what the meters leave out.
+fn unwatched(
+    netlink: &Netlink,
+    ingress: &Ingress,
+    mut lacking: EnumSet<Unwatched>,
+) -> io::Result<EnumSet<Unwatched>> {
+    // The privilege that counts past netfilter's ingress hook counts past tc's too.
+    if lacking.contains(Unwatched::NetfilterIngress)
+        && netlink.ingress_filtered()?.into_iter().any(|index| ingress.device(index).is_some())
+    {
+        lacking |= Unwatched::TcIngress;
+    }
+    if ingress.devices.iter().any(|it| it.has_xdp) {
+        lacking |= Unwatched::Xdp;
+    }
+    if ingress.is_incomplete {
+        lacking |= Unwatched::Underlay;
+    }
+    Ok(lacking)
+}
+
+/// What would be watched for `feed` on the host as it is now. `None` if its device is not up.
+pub(crate) fn describe_watch(
+    feed: &FeedSettings,
+    mode: CaptureMode,
+) -> io::Result<Option<(Vec<Device>, EnumSet<Unwatched>)>> {
+    let netlink = Netlink::new()?;
+    let Some(ingress) = find(&netlink, feed, None)? else { return Ok(None) };
+    let cannot_count = mode == CaptureMode::Socket && open_packet_socket(false).is_err();
+    let lacking = cannot_count.then_some(Unwatched::NetfilterIngress).into_iter().collect();
+    let places = unwatched(&netlink, &ingress, lacking)?;
+    Ok(Some((ingress.devices, places)))
+}
