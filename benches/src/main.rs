@@ -8,6 +8,7 @@ mod process;
 mod scale;
 mod sending;
 mod traffic;
+mod tunnel;
 
 use std::path::PathBuf;
 
@@ -22,6 +23,8 @@ enum Suite {
     Feeds,
     /// Socket mode against recvmsg
     Socket,
+    /// What watching a tunnel's NIC costs the core that receives
+    Tunnel,
     /// The highest rate that loses nothing
     Lossless,
     /// Against tcpreplay
@@ -96,6 +99,7 @@ fn main() -> anyhow::Result<()> {
         Suite::Capture => capture::against_peers(&bench),
         Suite::Feeds => capture::many_feeds(&bench),
         Suite::Socket => capture::socket_mode(&bench),
+        Suite::Tunnel => tunnel::receiving_core(&bench),
         Suite::Inline => capture::inline(&bench),
         Suite::Lossless => sending::lossless_rate(&bench),
         Suite::Replay => sending::against_tcpreplay(&bench),

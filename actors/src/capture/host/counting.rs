@@ -8,7 +8,8 @@ use std::io;
 use libc::c_int;
 use socket2::Socket;
 
-use super::ingress::Ingress;
+use super::ingress::{Ingress, Nic};
+use crate::capture::Device;
 use crate::capture::filter::{self, Encapsulation, FIRST_FEED, FRAGMENTS, OTHER_TRAFFIC};
 use crate::capture::packet_socket::{
     FANOUT_IGNORE_OUTGOING, bind_to_device, fan_out, open_packet_socket, set_filter, statistics,
@@ -79,7 +80,10 @@ impl PacketCounts {
         let protocol = if mode == CaptureMode::Socket { libc::ETH_P_IP } else { libc::ETH_P_ALL };
         let bare = Encapsulation::default();
         let captured = (ingress.devices[0].index, protocol, &bare);
-        let nics = ingress.nics.iter().map(|nic| (nic.index, libc::ETH_P_ALL, &nic.around));
+        // Older kernels refuse a fanout on a device that is down.
+        let is_up = |nic: &&Nic| ingress.device(nic.index).is_some_and(Device::is_up);
+        let nics =
+            ingress.nics.iter().filter(is_up).map(|nic| (nic.index, libc::ETH_P_ALL, &nic.around));
         let (mut sockets, group_len) = (Sockets::default(), FIRST_FEED + feeds.len());
         for (index, protocol, around) in [captured].into_iter().chain(nics) {
             (0..group_len).try_for_each(|_| sockets.add(index, protocol).map(drop))?;

@@ -65,9 +65,19 @@ impl FeedWatch {
         }
     }
 
-    /// The next reading is from new meters. The time since the last settled one stays unproved.
-    pub fn interrupt(&mut self) {
-        (self.watch, self.surplus_ns) = (None, [0; 2]);
+    /// Begins a watch with new meters. The time since the last settled reading stays unproved.
+    pub fn start(&mut self, underlay: &[String], except: EnumSet<Unwatched>, now_ns: u64) {
+        (self.watch, self.surplus_ns) = (Some((now_ns, except)), [0; 2]);
+        underlay.clone_into(&mut lock(&self.report.host).underlay);
+        self.show(except);
+    }
+
+    fn show(&self, unwatched: EnumSet<Unwatched>) {
+        let shown = std::mem::replace(&mut lock(&self.report.host).unwatched, unwatched);
+        for place in (unwatched - shown).iter().filter(|it| it.withholds()) {
+            let (spec, place) = (&self.spec, place.meaning());
+            tracing::warn!("feed {spec}: not watched: {place}; its gaps will blame nobody");
+        }
     }
 
     pub fn take(&mut self, mut reading: Reading, mut except: EnumSet<Unwatched>, now_ns: u64) {
@@ -91,18 +101,11 @@ impl FeedWatch {
         let counted = reading.losses.iter_mut().filter(|it| it.cause == Cause::Host && is_joining);
         counted.for_each(|loss| loss.cause = Cause::HostInexact);
 
-        let mut status = lock(&self.report.host);
-        for place in except - std::mem::replace(&mut status.unwatched, except) {
-            if place.withholds() {
-                let (spec, place) = (&self.spec, place.meaning());
-                tracing::warn!("feed {spec}: not watched: {place}; its gaps will blame nobody");
-            }
-        }
+        self.show(except);
         for loss @ Loss { cause, count, .. } in reading.losses {
-            *status.drops.entry(cause).or_default() += count.unwrap_or(0);
+            *lock(&self.report.host).drops.entry(cause).or_default() += count.unwrap_or(0);
             self.unsent.add_loss(loss);
         }
-        drop(status);
 
         self.watch.take_if(|(_, earlier)| *earlier != except);
         let (from_ns, _) = *self.watch.get_or_insert((now_ns, except));
@@ -113,10 +116,6 @@ impl FeedWatch {
             let refused = self.taps.news.offer(std::mem::take(&mut self.unsent));
             self.unsent = refused.err().unwrap_or_default();
         }
-    }
-
-    pub fn set_underlay(&self, names: &[String]) {
-        names.clone_into(&mut lock(&self.report.host).underlay);
     }
 
     /// `began` is an outage that is new since the last look. `is_mended` says whether one is over.

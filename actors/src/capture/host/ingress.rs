@@ -152,7 +152,8 @@ impl Ingress {
 
     /// Whether nothing but the drop counters differs, and no device has flapped in between.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        let state = |it: &Device| (it.index, it.has_carrier(), it.carrier_changes, it.has_xdp);
+        let state =
+            |it: &Device| (it.index, it.is_up(), it.has_carrier(), it.carrier_changes, it.has_xdp);
         (&self.nics, self.is_incomplete) == (&other.nics, other.is_incomplete)
             && self.devices.iter().map(state).eq(other.devices.iter().map(state))
     }

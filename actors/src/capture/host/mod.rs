@@ -15,7 +15,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use dz_runtime::Context;
+use dz_runtime::{Context, wall_ns};
 use dz_wire::Unwatched;
 use enumset::EnumSet;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -87,7 +87,7 @@ impl HostWatch {
     pub fn run(&mut self, context: &Context) -> anyhow::Result<()> {
         // A failure may have come between a reading and its declaration.
         if context.state.restarts() > 0 {
-            self.devices.iter_mut().for_each(DeviceWatch::interrupt);
+            self.devices.iter_mut().for_each(|device| device.meters = None);
         }
         while !context.stop.sleep(PAUSE) {
             context.fault_point();
@@ -135,17 +135,12 @@ fn shares_a_device(a: &FeedSettings, b: &FeedSettings) -> bool {
 }
 
 impl DeviceWatch {
-    fn interrupt(&mut self) {
-        self.meters = None;
-        self.feeds.iter_mut().for_each(FeedWatch::interrupt);
-    }
-
     fn read(&mut self, round: &Round<'_>) -> io::Result<()> {
         let Round { netlink, mode, at, changes, .. } = *round;
         let previous = self.ingress.as_ref();
         let Some(ingress) = find(netlink, &self.settings[0], previous)? else {
             // The link declares that time.
-            self.interrupt();
+            self.meters = None;
             return Ok(());
         };
         let previous_ns = round.previous_ns;
@@ -165,19 +160,27 @@ impl DeviceWatch {
         let is_same = previous.is_some_and(|it| it.is_same_as(&ingress))
             && !changes.iter().any(was_different)
             && !round.clock_stepped;
-        if !is_same || self.meters.is_none() {
-            let names = Vec::from_iter(ingress.devices[1..].iter().map(|it| it.name.clone()));
-            self.feeds.iter().for_each(|feed| feed.set_underlay(&names));
-            self.feeds.iter_mut().for_each(FeedWatch::interrupt);
-            self.meters = Some(Meters::open(&ingress, &self.settings, mode, at.now_ns));
-        }
-        let meters = self.meters.as_mut().expect("just opened");
+        let (Some(meters), Some(previous), true) = (&mut self.meters, previous, is_same) else {
+            return self.start(netlink, mode, ingress);
+        };
         let except = unwatched(netlink, &ingress, meters.lacking)?;
-        let readings = meters.read(&ingress, previous.unwrap_or(&ingress), at)?;
-        for (feed, reading) in self.feeds.iter_mut().zip(readings) {
+        for (feed, reading) in self.feeds.iter_mut().zip(meters.read(&ingress, previous, at)?) {
             feed.take(reading, except, at.now_ns);
         }
         self.ingress = Some(ingress);
+        Ok(())
+    }
+
+    /// Opens meters for an ingress that is new. The watch begins once they are all counting.
+    fn start(&mut self, netlink: &Netlink, mode: CaptureMode, ingress: Ingress) -> io::Result<()> {
+        let meters = Meters::open(&ingress, &self.settings, mode, wall_ns());
+        // Opening takes a while, and stops link control frames from counting as drops.
+        let again = find(netlink, &self.settings[0], Some(&ingress))?;
+        let ingress = again.filter(|it| it.is_same_as(&ingress)).unwrap_or(ingress);
+        let (except, now_ns) = (unwatched(netlink, &ingress, meters.lacking)?, wall_ns());
+        let names = Vec::from_iter(ingress.devices[1..].iter().map(|it| it.name.clone()));
+        self.feeds.iter_mut().for_each(|feed| feed.start(&names, except, now_ns));
+        (self.meters, self.ingress) = (Some(meters), Some(ingress));
         Ok(())
     }
 }

@@ -86,3 +86,20 @@ fn the_spool_is_posted_and_the_unfinished_segment_is_salvaged() {
         assert_eq!(salvaged.predecessor, Some(archive.manifests[2].id()));
     }
 }
+
+/// `0.1.0-host` is what that release recorded at two sites whose MTU was too low for 10 to 19, which
+/// it blamed on the publisher. Number 30 came corrupt, and 40 to 43 as one packet.
+#[test]
+fn stored_objects_verify_as_they_were_counted_and_their_hosts_drops_now_withhold() {
+    let rig = Rig::offline();
+    restore(&rig, "0.1.0-host");
+    rig.run("verify ams fra").ok();
+    let report = rig.run("report ams fra --json").ok().json();
+    let gaps = report["gaps"].as_array().unwrap().iter();
+    let mut gaps =
+        Vec::from_iter(gaps.map(|it| format!("{} {}", it["missing_from"], it["reason"])));
+    gaps.sort();
+    let expected = ["10 \"interface_drops\"", "30 \"corrupt_datagram\""];
+    assert_eq!(gaps, expected.map(|it| [it; 2]).concat());
+    assert_eq!(report["datagrams"], 2 * (50 - 11));
+}
