@@ -8,18 +8,16 @@ use crate::packet::Ipv4;
 #[inline]
 fn sum(bytes: &[u8]) -> u64 {
     let (words, rest) = bytes.as_chunks::<4>();
-    let mut last = [0; 4];
-    last.iter_mut().zip(rest).for_each(|(to, from)| *to = *from);
-    let value = |word: &[u8; 4]| u64::from(u32::from_le_bytes(*word));
-    words.iter().map(value).sum::<u64>() + value(&last)
+    let last = rest.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
+    words.iter().map(|word| u64::from(u32::from_le_bytes(*word))).sum::<u64>() + last
 }
 
 #[inline]
-fn fold(mut sum: u64) -> [u8; 2] {
-    while sum > 0xFFFF {
-        sum = (sum & 0xFFFF) + (sum >> 16);
-    }
-    (sum as u16).to_le_bytes()
+fn fold(sum: u64) -> [u8; 2] {
+    let (half, carry) = (sum as u32).overflowing_add((sum >> 32) as u32);
+    let half = half + u32::from(carry);
+    let (quarter, carry) = (half as u16).overflowing_add((half >> 16) as u16);
+    (quarter + u16::from(carry)).to_le_bytes()
 }
 
 /// What goes in the checksum field of `bytes`, in which that field is zero.
@@ -32,7 +30,7 @@ impl Ipv4<'_> {
     ///
     /// A checksum of 0 was never computed. One that covers only the pseudo-header was left for a
     /// NIC to finish, as in a capture made on loopback or on the sender. Both prove nothing.
-    #[inline]
+    #[inline(always)]
     pub fn has_bad_udp_checksum(self) -> bool {
         let (ip_header, body) = self.parts();
         let Some(&[.., len_high, len_low, high, low]) = body.first_chunk::<8>() else {

@@ -201,7 +201,7 @@ pub enum Inspection {
 
 impl Inspection {
     /// Of `udp`, which is what `ip` holds.
-    #[inline]
+    #[inline(always)]
     pub fn by_checksum(ip: Ipv4<'_>, udp: Udp<'_>) -> Self {
         // Joined datagrams have no checksum of their own. The kernel checked each before joining.
         let are_joined =

@@ -4,15 +4,17 @@ use std::net::Ipv4Addr;
 
 use dz_storage::pcapng::SNAP_LEN;
 use libc::{
-    BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP,
-    BPF_JSET, BPF_K, BPF_LD, BPF_LDX, BPF_LSH, BPF_MEM, BPF_MISC, BPF_MSH, BPF_RET, BPF_ST,
-    BPF_TAX, BPF_W, BPF_X, sock_filter,
+    BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IND, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K,
+    BPF_LD, BPF_LDX, BPF_MISC, BPF_MSH, BPF_RET, BPF_TAX, BPF_TXA, BPF_W, sock_filter,
 };
 
 use super::Device;
-use super::tunnel::Tunnel;
+use super::tunnel::{HeaderField, Tunnel};
 use crate::FeedSettings;
 
+const IPV4_LEN: u32 = 20;
+/// The first byte of an IP header of that length.
+const NO_OPTIONS: u32 = 0x45;
 /// Of the IP header's flags and offset.
 const LATER_FRAGMENT: u32 = 0x1FFF;
 const ANY_FRAGMENT: u32 = 0x3FFF;
@@ -52,15 +54,6 @@ impl Program {
             self.op(BPF_ALU | BPF_AND | BPF_K, mask);
         }
         self.op(BPF_LD | load.0, load.1);
-    }
-
-    /// Moves the index register past the IP header that it points to.
-    fn skip_ip_header(&mut self) {
-        self.op(BPF_MISC | BPF_TAX, 0);
-        self.op(BPF_ALU | BPF_ADD | BPF_X, 0);
-        self.op(BPF_ALU | BPF_LSH | BPF_K, 2);
-        self.op(BPF_ALU | BPF_AND | BPF_K, 0x0F);
-        self.op(BPF_LD | BPF_B | BPF_IND, 0);
     }
 
     fn finish(mut self) -> Vec<sock_filter> {
@@ -129,49 +122,49 @@ pub(super) struct Encapsulation {
 
 /// The sockets that [`by_feed`] chooses among. Each feed's follows these.
 pub(super) const OTHER_TRAFFIC: usize = 0;
-pub(super) const FRAGMENTS: usize = 1;
+/// Packets for any feed's group whose port cannot be read: fragments, and those with IP options.
+pub(super) const PORTLESS: usize = 1;
 pub(super) const FIRST_FEED: usize = 2;
 
 /// Sends each incoming packet to the socket of its feed. A fanout program starts at the IP header,
 /// and gives 0 if it reads past the packet's end.
+///
+/// Only loads from fixed offsets are compiled inline, so a header with IP options is not looked past.
 pub(super) fn by_feed(around: &Encapsulation, feeds: &[FeedSettings]) -> Vec<sock_filter> {
-    let (byte, half, word) = (BPF_B | BPF_IND, BPF_H | BPF_IND, BPF_W | BPF_IND);
+    let [byte, half, word] = [BPF_B, BPF_H, BPF_W].map(|size| size | BPF_ABS);
+    let outer_len = |tunnel: &Tunnel| IPV4_LEN + tunnel.header_len;
+    let mut ip: u32 = around.tunnels.iter().map(outer_len).sum();
     let mut p = Program::default();
     let mut next_feed = p.op(BPF_RET | BPF_K, OTHER_TRAFFIC as u32);
-    for (nth, feed) in feeds.iter().enumerate() {
+    for (nth, feed) in feeds.iter().enumerate().rev() {
         let ports: Vec<u32> = feed.ports.iter().map(|(_, port)| (*port).into()).collect();
         let chosen = p.op(BPF_RET | BPF_K, (FIRST_FEED + nth) as u32);
-        let fragment = p.op(BPF_RET | BPF_K, FRAGMENTS as u32);
-        let port = p.if_any((BPF_MEM, 1), &ports, chosen, next_feed);
-        p.branch(BPF_JSET, ANY_FRAGMENT, fragment, port);
-        let flags = p.op(BPF_LD | BPF_MEM, 2);
-        next_feed = p.if_any((BPF_MEM, 0), &[feed.group.to_bits()], flags, next_feed);
+        let portless = p.op(BPF_RET | BPF_K, PORTLESS as u32);
+        let port = p.if_any((half, ip + IPV4_LEN + 2), &ports, chosen, next_feed);
+        p.branch(BPF_JSET, ANY_FRAGMENT, portless, port);
+        let fragment = p.op(BPF_LD | half, ip + 6);
+        let plain = p.if_any((byte, ip), &[NO_OPTIONS], fragment, portless);
+        p.branch(BPF_JEQ, feed.group.to_bits(), plain, next_feed);
+        next_feed = p.op(BPF_MISC | BPF_TXA, 0);
     }
-    // Scratch words 0 to 2 hold the group, the port and the fragment field.
-    p.op(BPF_ST, 1);
-    p.op(BPF_LD | half, 2);
-    p.skip_ip_header();
-    for (scratch, load, at) in [(2, half, 6), (0, word, 16)] {
-        p.op(BPF_ST, scratch);
-        p.op(BPF_LD | load, at);
-    }
-    p.require((byte, 9), u32::MAX, libc::IPPROTO_UDP as u32);
+    p.op(BPF_MISC | BPF_TAX, 0);
+    p.op(BPF_LD | word, ip + 16);
+    p.require((byte, ip + 9), u32::MAX, libc::IPPROTO_UDP as u32);
 
     for tunnel in around.tunnels.iter().rev() {
-        p.op(BPF_MISC | BPF_TAX, 0);
-        p.op(BPF_ALU | BPF_ADD | BPF_X, 0);
-        p.op(BPF_LD | BPF_IMM, tunnel.header_len);
-        tunnel.fields.iter().for_each(|it| p.require((half, it.at), u32::MAX, it.value.into()));
-        p.skip_ip_header();
+        ip -= outer_len(tunnel);
+        for HeaderField { at, value } in &tunnel.fields {
+            p.require((half, ip + IPV4_LEN + at), u32::MAX, (*value).into());
+        }
         let is_multicast = tunnel.remote.is_some_and(|it| it.is_multicast());
         let source = tunnel.remote.filter(|_| tunnel.checks_source && !is_multicast);
         for (at, address) in [(12, source), (16, tunnel.local.filter(|_| !is_multicast))] {
-            address.inspect(|it| p.require((word, at), u32::MAX, it.to_bits()));
+            address.inspect(|it| p.require((word, ip + at), u32::MAX, it.to_bits()));
         }
-        p.require((half, 6), LATER_FRAGMENT, 0);
-        p.require((byte, 9), u32::MAX, tunnel.protocol.into());
+        p.require((byte, ip), u32::MAX, NO_OPTIONS);
+        // The fragment offset, the TTL and the protocol.
+        p.require((word, ip + 6), LATER_FRAGMENT << 16 | 0xFF, tunnel.protocol.into());
     }
-    p.op(BPF_LDX | BPF_IMM, 0);
     around.vlan_id.inspect(|id| p.require(ancillary(libc::SKF_AD_VLAN_TAG), 0xFFF, (*id).into()));
     p.require(ancillary(libc::SKF_AD_PROTOCOL), u32::MAX, IPV4);
     let (incoming, other) = (p.0.len(), p.op(BPF_RET | BPF_K, OTHER_TRAFFIC as u32));

@@ -41,9 +41,10 @@ pub(super) fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
     attributes(bytes).find(|(kind, _)| *kind == wanted).map(|(_, value)| value)
 }
 
-fn push_attribute(request: &mut Vec<u8>, kind: u16, value: [u8; 4]) {
-    request.extend([8, kind].map(u16::to_ne_bytes).as_flattened());
+fn push_attribute(request: &mut Vec<u8>, kind: u16, value: &[u8]) {
+    request.extend([4 + value.len() as u16, kind].map(u16::to_ne_bytes).as_flattened());
     request.extend(value);
+    request.resize(request.len().next_multiple_of(4), 0);
 }
 
 /// The type and the body of each message in one read.
@@ -106,7 +107,9 @@ impl Netlink {
     }
 
     pub fn by_name(&self, name: &str) -> io::Result<Option<Device>> {
-        nix::net::if_::if_nametoindex(name).map_or(Ok(None), |index| self.by_index(index))
+        let mut request = vec![0; LINK_HEADER_LEN];
+        push_attribute(&mut request, libc::IFLA_IFNAME, format!("{name:.255}\0").as_bytes());
+        Ok(self.ask(libc::RTM_GETLINK, 0, &request, Device::parse)?.pop())
     }
 
     pub fn by_index(&self, index: u32) -> io::Result<Option<Device>> {
@@ -118,7 +121,7 @@ impl Netlink {
     /// The ports of a bridge or a bond.
     pub(super) fn members(&self, master: u32) -> io::Result<Vec<Device>> {
         let mut request = vec![0; LINK_HEADER_LEN];
-        push_attribute(&mut request, libc::IFLA_MASTER, master.to_ne_bytes());
+        push_attribute(&mut request, libc::IFLA_MASTER, &master.to_ne_bytes());
         self.ask(libc::RTM_GETLINK, libc::NLM_F_DUMP, &request, Device::parse)
     }
 
@@ -152,8 +155,8 @@ impl Netlink {
     pub(super) fn route(&self, to: Ipv4Addr, from: Option<Ipv4Addr>) -> io::Result<Option<Route>> {
         let mut request = vec![0; ROUTE_HEADER_LEN];
         request[..3].copy_from_slice(&[libc::AF_INET as u8, 32, from.map_or(0, |_| 32)]);
-        push_attribute(&mut request, libc::RTA_DST, to.octets());
-        from.inspect(|from| push_attribute(&mut request, libc::RTA_SRC, from.octets()));
+        push_attribute(&mut request, libc::RTA_DST, &to.octets());
+        from.inspect(|from| push_attribute(&mut request, libc::RTA_SRC, &from.octets()));
         let parse = |body: &[u8]| {
             let value = |kind| field::<4>(attribute(body.get(ROUTE_HEADER_LEN..)?, kind)?, 0);
             Some(Route {

@@ -10,7 +10,7 @@ use socket2::Socket;
 
 use super::ingress::{Ingress, Nic};
 use crate::capture::Device;
-use crate::capture::filter::{self, Encapsulation, FIRST_FEED, FRAGMENTS, OTHER_TRAFFIC};
+use crate::capture::filter::{self, Encapsulation, FIRST_FEED, OTHER_TRAFFIC, PORTLESS};
 use crate::capture::packet_socket::{
     FANOUT_IGNORE_OUTGOING, bind_to_device, fan_out, open_packet_socket, set_filter, statistics,
 };
@@ -62,8 +62,8 @@ impl Sockets {
 #[derive(Clone, Copy)]
 pub(super) enum Traffic {
     Feed(usize),
-    /// Of any of the feeds, since most fragments have no port.
-    Fragments,
+    /// See [`PORTLESS`].
+    Portless,
 }
 
 pub(super) struct PacketCounts {
@@ -99,7 +99,7 @@ impl PacketCounts {
     pub fn difference(&mut self, traffic: Traffic) -> io::Result<i64> {
         let at = match traffic {
             Traffic::Feed(nth) => FIRST_FEED + nth,
-            Traffic::Fragments => FRAGMENTS,
+            Traffic::Portless => PORTLESS,
         };
         for (nth, group) in self.sockets.0.chunks(self.group_len).enumerate() {
             let offered = statistics(&group[at]).map(|it| (it.accepted + it.drops) as i64)?;

@@ -54,7 +54,7 @@ pub(super) struct When {
 struct Counted {
     counts: PacketCounts,
     feeds: Vec<Shortfall>,
-    fragments: Shortfall,
+    portless: Shortfall,
 }
 
 struct Stack {
@@ -85,7 +85,7 @@ impl Meters {
             let mut start = |traffic| Shortfall::new(now_ns, || counts.difference(traffic));
             let feeds =
                 (0..feeds.len()).map(Traffic::Feed).map(&mut start).collect::<io::Result<_>>()?;
-            Ok(Counted { fragments: start(Traffic::Fragments)?, feeds, counts })
+            Ok(Counted { portless: start(Traffic::Portless)?, feeds, counts })
         };
         let open_stack = || -> io::Result<_> {
             let snmp = Snmp::open()?;
@@ -144,10 +144,10 @@ impl Meters {
         }
         shared.losses.retain(|loss| loss.count > Some(0));
 
-        let Some(Counted { counts, feeds, fragments }) = &mut self.counted else {
+        let Some(Counted { counts, feeds, portless }) = &mut self.counted else {
             return Ok(vec![shared; self.feeds]);
         };
-        shared.take(fragments, Cause::HostInexact, at, || counts.difference(Traffic::Fragments))?;
+        shared.take(portless, Cause::HostInexact, at, || counts.difference(Traffic::Portless))?;
         let of_feed = |(nth, shortfall): (usize, &mut Shortfall)| {
             let is_exact = self.damaged_ns <= shortfall.settled_ns;
             let cause = if is_exact { Cause::Host } else { Cause::HostInexact };

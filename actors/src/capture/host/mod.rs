@@ -89,12 +89,15 @@ impl HostWatch {
         if context.state.restarts() > 0 {
             self.devices.iter_mut().for_each(|device| device.meters = None);
         }
-        while !context.stop.sleep(PAUSE) {
+        while !context.stop.is_requested() {
             context.fault_point();
             let mut waits = [self.changes.as_fd(), context.stop.as_fd()]
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = poll(&mut waits, (READ_EVERY - PAUSE).as_millis() as u16);
+            let is_early = poll(&mut waits, READ_EVERY.as_millis() as u16) != Ok(0);
             self.read(false)?;
+            if is_early {
+                context.stop.sleep(PAUSE);
+            }
         }
         Ok(self.finish()?)
     }
