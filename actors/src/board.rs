@@ -91,12 +91,17 @@ impl FeedBoard {
             let latest_ns = self.taps.iter().map(of_tap).max().filter(|ns| *ns > 0);
             let is_recent = |ns: u64| now_ns.saturating_sub(ns) < silence_limit_ns(role);
             let is_receiving = latest_ns.is_some_and(is_recent);
-            let is_overdue = !is_receiving && !is_recent(joined_ns);
+            let has_had_time =
+                latest_ns >= Some(joined_ns) || now_ns.saturating_sub(joined_ns) >= FIRST_WITHIN_NS;
+            let is_overdue = !is_receiving && has_had_time;
             PortStatus { role, port, latest_ns, is_receiving, is_overdue }
         };
         self.settings.ports.iter().map(status).collect()
     }
 }
+
+/// How long a subscription may take to bring a port's first datagram.
+const FIRST_WITHIN_NS: u64 = 30 * SECOND;
 
 /// Twice the longest heartbeat interval in use, or twice the specs' snapshot cycle.
 fn silence_limit_ns(role: PortRole) -> u64 {
@@ -108,13 +113,13 @@ pub(crate) struct PortStatus {
     pub port: u16,
     pub latest_ns: Option<u64>,
     pub is_receiving: bool,
-    /// It is not, and has been joined for long enough to be.
+    /// It is not, and has been before, or has had time to be.
     pub is_overdue: bool,
 }
 
 /// The ports that a live publisher would have been heard on by now. Mktdata gets no time to start
 /// once another port is heard, since the feed is of no use without it.
-pub(crate) fn silent(ports: &[PortStatus]) -> impl Iterator<Item = &PortStatus> {
+fn silent(ports: &[PortStatus]) -> impl Iterator<Item = &PortStatus> {
     let any_is_heard = ports.iter().any(|it| it.is_receiving);
     ports.iter().filter(move |it| {
         it.is_overdue || (it.role == PortRole::Mktdata && any_is_heard && !it.is_receiving)
@@ -137,19 +142,25 @@ impl Board {
     }
 
     /// What keeps it from recording every feed.
-    pub fn unready(&self) -> Vec<String> {
+    pub fn problems(&self) -> Vec<String> {
         let mut reasons = self.unhealthy();
         reasons.extend(self.actors.get().is_none().then(|| "starting".to_owned()));
-        for (index, feed) in self.feeds.iter().enumerate() {
-            let because = |why: &str| format!("feed {} {why}", feed.settings.spec);
-            if feed.link.is_joined() {
-                for PortStatus { role, port, .. } in silent(&feed.ports(dz_runtime::wall_ns())) {
-                    reasons.push(because(&format!("hears nothing on its {role} port, {port}")));
-                }
-            } else {
-                reasons.push(because("is not joined"));
-            }
+        for (index, FeedBoard { settings, link, .. }) in self.feeds.iter().enumerate() {
+            let because = |why| format!("feed {} {why}", settings.spec);
+            reasons.extend((!link.is_joined()).then(|| because("is not joined")));
             reasons.extend((!self.store.is_writable(index)).then(|| because("cannot be written")));
+        }
+        reasons
+    }
+
+    /// Those, and each port that is silent.
+    pub fn unready(&self) -> Vec<String> {
+        let mut reasons = self.problems();
+        for feed in self.feeds.iter().filter(|feed| feed.link.is_joined()) {
+            let spec = &feed.settings.spec;
+            for PortStatus { role, port, .. } in silent(&feed.ports(dz_runtime::wall_ns())) {
+                reasons.push(format!("feed {spec} hears nothing on its {role} port, {port}"));
+            }
         }
         reasons
     }

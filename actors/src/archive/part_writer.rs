@@ -326,7 +326,7 @@ impl Sink for PartWriter<'_> {
     }
 
     fn is_closing(&self) -> bool {
-        self.cut_seen.is_some()
+        self.cuts().end_ns(self.segment).is_some()
     }
 }
 

@@ -12,8 +12,8 @@ use dz_wire::{Cause, Loss, Note, SECOND, Watch};
 use super::debts::Next;
 use super::{Full, LINGER, Sink};
 
-/// Well within the time that a gap stays open, even after a driver's delay.
-const WRITE_EVERY: Duration = Duration::from_secs(1);
+/// What a kill leaves unproved, beyond the packets that it costs.
+const WRITE_EVERY: Duration = Duration::from_millis(250);
 /// Traffic that comes back this soon after a membership is renewed may have been waiting for it.
 const RENEWAL_TAKES_NS: u64 = 2 * SECOND;
 const LOSSES_MAX: usize = 64;

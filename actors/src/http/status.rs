@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::record_metrics::HOST_CAUSES;
 use crate::archive::Archive;
-use crate::board::{Board, PortStatus, Store, blind_seconds, silent};
+use crate::board::{Board, PortStatus, Store, blind_seconds};
 use crate::health::Counters;
 use crate::lock;
 
@@ -98,7 +98,7 @@ fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
         "underlay": host.underlay,
         "unwatched": host.unwatched.iter().map(|it| it.to_string()).collect::<Value>(),
         "joined": feed.link.is_joined(),
-        "receiving": ports.iter().any(|it| it.is_receiving) && silent(&ports).next().is_none(),
+        "receiving": ports.iter().all(|it| it.is_receiving),
         "ports": ports.iter().map(port).collect::<Value>(),
         "writable": board.store.is_writable(index),
         "last_datagram_ns": latest_ns,

@@ -176,7 +176,7 @@ impl Recorder {
 
     /// What keeps it from recording every feed.
     pub fn problems(&self) -> Vec<String> {
-        self.board.unready()
+        self.board.problems()
     }
 
     /// Whether every capture actor has turned since the last call. They do so ten times a second

@@ -16,7 +16,11 @@ fn a_feed_is_receiving_only_while_every_port_is() {
     assert_eq!(fleet.sites[0].status()["receiving"], false);
     assert!(why_not(&fleet.sites[0]).contains("hears nothing on its mktdata port, 40000"));
 
-    // The second site never hears refdata.
+    // The second site hears refdata only once.
+    fleet.send(1);
+    wait_until("mktdata is heard", || ports(&fleet.sites[1]) == [true, false]);
+    assert_eq!(fleet.sites[1].status()["receiving"], false);
+    fleet.sites[1].send(&refdata.frame());
     wait_until("refdata is overdue", || {
         fleet.send(1);
         fleet.sites[0].send(&refdata.frame());

@@ -117,9 +117,8 @@ fn renewing_a_membership_never_leaves_the_group_and_restores_one_that_was_forgot
     pause(2500);
     fleet.feed.send_on("source", 10);
     sh("bridge mdb del dev switch port lon grp 233.252.0.10");
-    let monitor = Process::spawn(
-        &mut fleet.rig.command("sh", "").args(["-c", "exec bridge monitor mdb >&2"]),
-    );
+    let monitor =
+        Process::spawn(fleet.rig.command("sh", "").args(["-c", "exec bridge monitor mdb >&2"]));
 
     // The third site cannot tell whether this was sent while the switch had forgotten it.
     fleet.feed.payload();
@@ -129,6 +128,8 @@ fn renewing_a_membership_never_leaves_the_group_and_restores_one_that_was_forgot
         renewed(&forgetful) && fleet.sites.iter().all(|site| renewed(&site.network))
     });
     assert_eq!(members(), 3);
+    let why_not = forgetful.enter(|| http(METRICS, "GET /readyz", "").1);
+    assert!(why_not.contains("refdata port"), "a port that was never heard has had its time");
     fleet.feed.send_on("source", 10);
     assert!(fleet.sites.iter().all(|site| site.status()["joined"] == true));
     let changes = monitor.log();
