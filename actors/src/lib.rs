@@ -6,7 +6,6 @@
 mod archive;
 mod board;
 mod capture;
-pub mod derive;
 pub mod health;
 mod http;
 #[cfg(feature = "rows")]

@@ -83,7 +83,7 @@ pub(crate) struct InlineFeed {
 struct Report {
     derived: u64,
     empty: u64,
-    rows: crate::derive::Totals,
+    rows: dz_query::Totals,
     evicted: u64,
     discarded: u64,
     spool_bytes: u64,

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::time::Duration;
 
+use dz_query::{Unit, UnitNames};
 use dz_runtime::Context;
 use dz_schemas::Rows;
 use dz_storage::durable;
@@ -12,7 +13,6 @@ use dz_storage::spool::Window;
 use dz_wire::Identity;
 
 use super::InlineFeed;
-use crate::derive::{Unit, UnitNames};
 use crate::load::poster::Commit;
 use crate::lock;
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use dz_analysis::Deriver;
 use dz_analysis::loss::Opening;
+use dz_query::Totals;
 use dz_runtime::{Context, wall_ns};
 use dz_schemas::{Derivation, Origin, Rows};
 use dz_storage::spool::Window;
@@ -17,7 +18,6 @@ use dz_wire::{Chain, Datagram, Observer, SegmentId};
 
 use super::batch::{Batch, Batches, Item};
 use super::{InlineFeed, InlineSettings, RETRY_AFTER};
-use crate::derive::Totals;
 use crate::lock;
 
 /// A window is held in memory, so it also closes when its packed rows reach this.

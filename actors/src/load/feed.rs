@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Context as _;
 use dz_analysis::conformance::Judge;
 use dz_analysis::{Deriver, MarketData};
+use dz_query::{Unit, UnitNames};
 use dz_runtime::{Context, wall_ns};
 use dz_schemas::Rows;
 use dz_storage::ledger::{Derived, Entry};
@@ -24,7 +25,6 @@ use super::metrics::{Fault, Skip};
 use super::poster::Commit;
 use super::work::{Object, Turn};
 use super::{JudgedFeed, Load};
-use crate::derive::{self, Unit, UnitNames};
 use crate::lock;
 
 /// What receipts' names start with.
@@ -232,7 +232,7 @@ impl Turn<'_> {
     fn object(&mut self, load: &Load, object: &Object) -> Result<(), Refusal> {
         let (input, manifest, order) = (&object.input, object.manifest(), object.input.order());
         self.seek(load, load.derived_before(&self.feed, Some(order)).as_ref())?;
-        let mut opened = derive::open(input, &manifest.identity(), Some(&self.feed), false)?;
+        let mut opened = dz_query::open(input, &manifest.identity(), Some(&self.feed), false)?;
         let stated = CaptureFile::section(&input.path).map_err(VerifyError::from)?.drop_scope;
         if stated.is_some_and(|scope| scope != manifest.capture_drop_scope) {
             let why = format!("{}: its drop scope is not its manifest's", input.path.display());

@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use dz_analysis::conformance::{Judge, Options, RULE_SET_VERSION, Window};
+use dz_query::{Opened, Unit};
 use dz_runtime::wall_ns;
 use dz_storage::{Manifest, ReadError};
 use dz_wire::Source;
 
 use super::LoadSettings;
-use crate::derive::{Opened, Unit};
 
 #[derive(Clone, Debug, Default)]
 pub struct ConformanceSettings {

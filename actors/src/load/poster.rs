@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use dz_query::Totals;
 use dz_runtime::{Context, wall_ns};
 use dz_sinks::{Block, RowSink};
 use dz_storage::durable;
 use dz_storage::ledger::{Entry, Ledger, Order, Receipts};
 
-use crate::derive::Totals;
 use crate::lock;
 
 /// Of blocks that wait for the poster, which holds as much again.

@@ -5,13 +5,14 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 use dz_analysis::market::{Book, Books, Channel, Listener, Refusal, Statement};
+use dz_query::Problems;
 use dz_schemas::Uncertainty;
 use dz_storage::{Recording, parse_time};
 use dz_wire::{Datagram, Ending, Note, Observer, Source};
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use super::inputs::{Inputs, Problems};
+use super::inputs::{Inputs, exit_code, told_problems};
 use crate::text::{plain, table};
 
 /// Print the books at an instant, and whether to believe them
@@ -81,7 +82,7 @@ struct Found<'a> {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let problems = Problems::default();
+        let problems = told_problems();
         let recordings = self.inputs.find(&problems);
         let books: Vec<_> = recordings
             .par_iter()
@@ -135,7 +136,7 @@ impl Args {
             }
         }
         out.flush()?;
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 
     fn read(&self, recording: &Recording, problems: &Problems) -> anyhow::Result<Books<Overflow>> {

@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use dz_actors::listen::Listener;
 use dz_analysis::incident::{SeenFeed, Sightings};
+use dz_query::Problems;
 use dz_storage::{Decoder, Recording};
 use dz_wire::{Datagram, PortRole, Source};
 use rayon::prelude::*;
 
-use super::inputs::{Inputs, Problems};
+use super::inputs::{Inputs, exit_code, told_problems};
 use crate::config::Interval;
 use crate::signals::{Request, Signals};
 use crate::text::{counted, duration, say, series};
@@ -64,7 +65,7 @@ struct Seen {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let (problems, mut seen) = (Problems::default(), Seen::default());
+        let (problems, mut seen) = (told_problems(), Seen::default());
         if self.inputs.paths.is_empty() {
             self.listen(&mut seen.sightings)?;
         } else {
@@ -75,7 +76,7 @@ impl Args {
                 seen.joined.extend(more.joined);
             }
         }
-        let stated = self.inputs.stated_ports();
+        let stated = self.inputs.stated_ports.clone();
         let mut feeds = seen.sightings.feeds(|dst| {
             let stated = stated.iter().find(|(port, _)| *port == dst.port()).map(|it| it.1);
             stated.or_else(|| seen.joined.get(&dst).map(|it| it.1))
@@ -94,11 +95,11 @@ impl Args {
         let mut out = super::stdout();
         self.write(&mut out, &feeds, &seen)?;
         out.flush()?;
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 
     fn listen(&self, sightings: &mut Sightings) -> anyhow::Result<()> {
-        let decoder = Decoder::with_ports(self.inputs.stated_ports());
+        let decoder = Decoder::with_ports(self.inputs.stated_ports.clone());
         let mut listener = Listener::open(&self.interface, &self.group, decoder)?;
         let (signals, started, groups) = (Signals::listen()?, Instant::now(), series(&self.group));
         let length = duration(self.run_for.0);

@@ -1,35 +1,28 @@
-//! What the offline commands share: finding inputs, and carrying on past a damaged one.
+//! What the offline commands share: their input arguments, and telling a terminal how reading goes.
 
 mod narrowing;
-pub mod weave;
 
-use std::collections::HashSet;
-use std::fmt::Display;
 use std::fs::{File, Permissions};
 use std::io::Write;
+use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread::ScopedJoinHandle;
+use std::sync::Arc;
 
 use anyhow::Context as _;
-use dz_actors::derive::{self, Opened};
-use dz_analysis::loss::Opening;
-use dz_storage::{Context, Decoder, Flaws, Found, Input, Listed, Recording, Window};
-use dz_wire::{Loss, PortRole};
+use dz_query::{Monitor, Problems};
+use dz_storage::{Flaws, Recording};
+use dz_wire::PortRole;
 
-use crate::text::{Progress, counted, plain};
+use crate::text::{Progress, counted, plain, say};
 pub use narrowing::Narrowing;
 
-/// A file of fewer stored bytes is not worth another thread.
-const HELPED_FROM: u64 = 256 << 10;
-
-#[derive(clap::Args, Default)]
-pub struct Inputs {
+#[derive(clap::Args)]
+struct Flags {
     /// Objects, directories of them, or any pcap or pcapng files
     #[arg(value_name = "INPUT", required = true)]
-    pub paths: Vec<PathBuf>,
+    paths: Vec<PathBuf>,
     /// In a foreign file, this port is mktdata whatever it carries
     #[arg(long, value_name = "PORT")]
     mktdata_port: Vec<u16>,
@@ -42,172 +35,81 @@ pub struct Inputs {
     /// Believe datagrams whose UDP checksums are wrong, as in a file whose addresses were rewritten
     #[arg(long)]
     ignore_checksums: bool,
-    /// Each recording that is being read holds a clone.
-    #[arg(skip)]
-    readers: Arc<()>,
 }
 
-/// What went wrong with some of the inputs. Each is said at once, and only once.
-#[derive(Default)]
-pub struct Problems(Mutex<Said>);
+/// [`dz_query::Inputs`], as arguments.
+pub struct Inputs(pub dz_query::Inputs);
 
-#[derive(Default)]
-struct Said {
-    in_order: Vec<String>,
-    known: HashSet<String>,
-    damaged: HashSet<PathBuf>,
-    /// The first file of each recording whose flaws have been mentioned.
-    flawed: HashSet<PathBuf>,
-}
-
-impl Problems {
-    fn said(&self) -> MutexGuard<'_, Said> {
-        self.0.lock().expect("nothing panics")
+impl clap::Args for Inputs {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        Flags::augment_args(command)
     }
 
-    pub fn add(&self, problem: impl Display) {
-        let (problem, mut said) = (problem.to_string(), self.said());
-        if said.known.insert(problem.clone()) {
-            crate::text::say(&format!("dz-recorder: {problem}"));
-            said.in_order.push(problem);
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Flags::augment_args_for_update(command)
+    }
+}
+
+impl clap::FromArgMatches for Inputs {
+    fn from_arg_matches(matches: &clap::ArgMatches) -> Result<Self, clap::Error> {
+        let flags = Flags::from_arg_matches(matches)?;
+        let mut inputs = dz_query::Inputs::at(flags.paths);
+        inputs.ignore_checksums = flags.ignore_checksums;
+        let ports = [flags.mktdata_port, flags.refdata_port, flags.snapshot_port];
+        for (role, ports) in PortRole::ALL.into_iter().zip(ports) {
+            inputs.stated_ports.extend(ports.into_iter().map(|port| (port, role)));
         }
+        Ok(Self(inputs))
     }
 
-    fn add_for(&self, file: &Listed, problem: impl Display) {
-        self.said().damaged.insert(file.path.clone());
-        self.add(problem);
-    }
-
-    /// Says what was left out of a recording. That is no failure of the command's.
-    pub fn mention(&self, recording: &Recording, flaws: Flaws) {
-        let Some(first) = recording.inputs.first().filter(|_| flaws != Flaws::default()) else {
-            return;
-        };
-        if self.said().flawed.insert(first.path.clone()) {
-            let site = plain(&recording.identity.site);
-            describe(flaws).for_each(|it| crate::text::say(&format!("dz-recorder: {site}: {it}")));
-        }
-    }
-
-    /// Whether reading it failed, at its start or later.
-    pub fn is_damaged(&self, file: &Listed) -> bool {
-        self.said().damaged.contains(&file.path)
-    }
-
-    pub fn list(&self) -> Vec<String> {
-        self.said().in_order.clone()
-    }
-
-    pub fn exit_code(&self) -> ExitCode {
-        if self.list().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|inputs| *self = inputs)
     }
 }
 
-impl Inputs {
-    pub fn at(paths: Vec<PathBuf>) -> Self {
-        Self { paths, ..Default::default() }
+impl Deref for Inputs {
+    type Target = dz_query::Inputs;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Inputs {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+struct Terminal;
+
+impl Monitor for Terminal {
+    fn problem(&self, problem: &str) {
+        say(&format!("dz-recorder: {problem}"));
     }
 
-    pub fn find(&self, problems: &Problems) -> Vec<Recording> {
-        let recordings = self.find_around(Window::ALL, Context::Declared, problems);
-        expect(&recordings);
-        recordings
+    fn left_out(&self, recording: &Recording, flaws: Flaws) {
+        let site = plain(&recording.identity.site);
+        describe(flaws).for_each(|it| say(&format!("dz-recorder: {site}: {it}")));
     }
 
-    fn find_around(&self, window: Window, context: Context, problems: &Problems) -> Vec<Recording> {
-        let Found { recordings, errors, .. } = Found::around(&self.paths, window, context);
-        errors.into_iter().for_each(|error| problems.add(error));
-        recordings
+    fn expect(&self, bytes: u64) {
+        Progress::expect(bytes);
     }
 
-    /// The roles that the command line gives to ports.
-    pub fn stated_ports(&self) -> Vec<(u16, PortRole)> {
-        let ports = [&self.mktdata_port, &self.refdata_port, &self.snapshot_port];
-        let by_role = PortRole::ALL.into_iter().zip(ports);
-        by_role.flat_map(|(role, ports)| ports.iter().map(move |port| (*port, role))).collect()
+    fn progress(&self) -> dz_query::Progress {
+        let shown = Progress::shown();
+        Arc::new(move |bytes| shown.counter()(bytes))
     }
+}
 
-    pub fn decoder(&self, recording: &Recording) -> Decoder {
-        let decoder = Decoder::with_ports(self.stated_ports()).keeping(recording.only);
-        decoder.ignoring_checksums(self.ignore_checksums)
-    }
+/// Says each problem on stderr at once.
+pub fn told_problems() -> Problems {
+    Problems::new(Terminal)
+}
 
-    /// Calls `read` with each of the recording's files that can be believed. Returns how many
-    /// packets they held.
-    pub fn read(
-        &self,
-        recording: &Recording,
-        problems: &Problems,
-        read: impl FnMut(&Input, &mut Opened) -> anyhow::Result<()>,
-    ) -> anyhow::Result<u64> {
-        self.read_these(recording, &recording.inputs, problems, read)
-    }
-
-    /// Likewise for some of its files.
-    pub fn read_these<'a>(
-        &self,
-        recording: &Recording,
-        files: impl IntoIterator<Item = &'a Listed>,
-        problems: &Problems,
-        mut read: impl FnMut(&Input, &mut Opened) -> anyhow::Result<()>,
-    ) -> anyhow::Result<u64> {
-        let mut decoder = self.decoder(recording);
-        let (progress, mut packets) = (Progress::shown(), 0);
-        // The latest object that was read whole, and where what was read ends.
-        let (mut last_segment, mut end_ns) = (None, None);
-        let open = |listed: &Listed| {
-            let (input, feed) = (listed.input()?, recording.feed.as_deref());
-            let opened = derive::open(&input, &recording.identity, feed, true)?;
-            anyhow::Ok((input, opened))
-        };
-        let (mut files, reading) = (files.into_iter().peekable(), self.readers.clone());
-        // With a core to spare, it decompresses this file and checks the next one's digest.
-        let is_helped = |listed: &Listed| {
-            listed.bytes >= HELPED_FROM
-                && Arc::strong_count(&reading) <= rayon::current_num_threads()
-        };
-        std::thread::scope(|scope| {
-            let mut next = None::<ScopedJoinHandle<'_, _>>;
-            while let Some(listed) = files.next() {
-                let opened = match next.take() {
-                    Some(helper) => {
-                        helper.join().unwrap_or_else(|it| std::panic::resume_unwind(it))
-                    }
-                    None => open(listed),
-                };
-                next = files
-                    .peek()
-                    .filter(|it| is_helped(it))
-                    .map(|&it| scope.spawn(move || open(it)));
-                let Ok((input, mut opened)) = opened.map_err(|it| problems.add_for(listed, it))
-                else {
-                    continue;
-                };
-                let breaks = !opened.opening.follows(last_segment.as_ref());
-                let hiatus = end_ns.zip(listed.stem()).map(|(end_ns, it)| (end_ns, it.start_ns));
-                opened.unrecorded =
-                    hiatus.filter(|_| breaks).map(|(from, to)| Loss::blind(from, to));
-                opened.file.decoder = decoder;
-                opened.file.select(listed.member);
-                opened.file.watch(progress.counter());
-                if is_helped(listed) {
-                    opened.file.read_ahead()?;
-                }
-                last_segment = input.chain().map(|chain| chain.id);
-                end_ns = listed.stem().map(|stem| stem.end_ns);
-                if let Err(error) = read(&input, &mut opened) {
-                    problems.add_for(listed, error.downcast::<dz_storage::ReadError>()?);
-                    let reached_ns = opened.file.latest_ns();
-                    end_ns = listed.stem().map(|stem| stem.start_ns.max(reached_ns));
-                    last_segment = None;
-                }
-                packets += opened.file.packets();
-                decoder = opened.file.decoder;
-            }
-            problems.mention(recording, decoder.flaws);
-            Ok(packets)
-        })
-    }
+pub fn exit_code(problems: &Problems) -> ExitCode {
+    if problems.list().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// A sentence for each kind of packet that gave no datagram.
@@ -224,42 +126,6 @@ pub fn describe(Flaws { corrupt, offload }: Flaws) -> impl Iterator<Item = Strin
         format!("In {packets}, offload joined datagrams that cannot be told apart.")
     });
     corrupt.into_iter().chain(offload)
-}
-
-/// Tells the progress bar that these are about to be read.
-pub fn expect(recordings: &[Recording]) {
-    expect_files(recordings.iter().flat_map(|it| &it.inputs));
-}
-
-pub fn expect_files<'a>(files: impl Iterator<Item = &'a Listed>) {
-    Progress::expect(files.map(|it| it.bytes).sum());
-}
-
-/// What the files that are not read say of `window`: the losses in their manifests, and the time
-/// beside them in which the chain of objects is broken.
-pub fn declared_around(
-    recording: &Recording,
-    window: Window,
-    is_read: impl Fn(usize) -> bool,
-) -> Vec<Loss> {
-    let (files, mut losses) = (&recording.inputs, Vec::new());
-    let chain = |listed: &Listed| listed.input().ok()?.chain();
-    for (at, listed) in files.iter().enumerate() {
-        if !is_read(at) && window.touches(listed.span_ns) {
-            let manifest = listed.input().ok().and_then(|it| it.manifest);
-            losses.extend(manifest.into_iter().flat_map(|it| it.losses));
-        }
-        let earlier = at.checked_sub(1).filter(|it| !is_read(*it) || !is_read(at));
-        let Some(earlier) = earlier.map(|it| &files[it]) else { continue };
-        let Some((from, to)) = earlier.stem().zip(listed.stem()) else { continue };
-        if window.touches((from.end_ns, to.start_ns)) {
-            let opening = Opening { chain: chain(listed), ..Default::default() };
-            let breaks = !opening.follows(chain(earlier).map(|it| it.id).as_ref());
-            losses.extend(breaks.then(|| Loss::blind(from.end_ns, to.start_ns)));
-        }
-    }
-    losses.retain(|it| window.touches((it.from_ns, it.to_ns)));
-    losses
 }
 
 /// Writes a file that appears whole or not at all. A device or a pipe is written directly.

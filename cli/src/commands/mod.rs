@@ -23,7 +23,7 @@ mod verify;
 use std::process::ExitCode;
 
 #[cfg(feature = "rows")]
-pub use {conformance::Judging, sizing::parse_feed};
+pub use conformance::Judging;
 
 /// Records DoubleZero Edge multicast feeds, and says whose fault a loss was.
 #[derive(clap::Parser)]

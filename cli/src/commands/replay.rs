@@ -11,11 +11,12 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use dz_actors::replay::{Replayed, Replayer};
 use dz_analysis::incident::{Pace, Reprise, Schedule};
+use dz_query::Problems;
+use dz_query::interleave::{Batch, Consumer, Outlet, interleave};
 use dz_storage::Recording;
 use dz_wire::{Datagram, Flow, HEADER_LEN, SECOND, Source};
 
-use super::inputs::weave::{Batch, Loom, Outlet, weave};
-use super::inputs::{self, Inputs, Narrowing, Problems};
+use super::inputs::{Inputs, Narrowing, exit_code, told_problems};
 use crate::config::Interval;
 use crate::signals::{Request, Signals};
 use crate::text::{bit_rate, counted, duration, number, say};
@@ -174,8 +175,8 @@ impl<W: FnMut(Duration) -> bool> Player<'_, W> {
     fn play(&mut self, recordings: &[Recording], problems: &Problems) -> anyhow::Result<()> {
         let args = self.args;
         let read = |player: &mut Self| {
-            inputs::expect(recordings);
-            weave(recordings, |lane, out| args.read(&recordings[lane], problems, out), player)
+            problems.expect(recordings.iter().flat_map(|it| &it.inputs));
+            interleave(recordings, |lane, out| args.read(&recordings[lane], problems, out), player)
         };
         let cut_short = read(self)?.into_iter().sum();
         if cut_short > 0 {
@@ -200,7 +201,7 @@ impl<W: FnMut(Duration) -> bool> Player<'_, W> {
     }
 }
 
-impl<W: FnMut(Duration) -> bool> Loom<Item> for Player<'_, W> {
+impl<W: FnMut(Duration) -> bool> Consumer<Item> for Player<'_, W> {
     #[inline]
     fn take(&mut self, _: usize, _: u64, batch: &Rc<Batch<Item>>, at: usize) -> anyhow::Result<()> {
         let (_, (datagram, at)) = &batch.items[at];
@@ -227,7 +228,7 @@ impl Args {
         };
         let [pause_max_ns, limit_ns] =
             [self.max_pause, self.run_for].map(|it| it.map_or(u64::MAX, |it| it.0));
-        let (signals, problems) = (Signals::listen()?, Problems::default());
+        let (signals, problems) = (Signals::listen()?, told_problems());
         let wait = |pause: Duration| {
             if pause > PAUSE_ANNOUNCED {
                 let pause = duration(pause.as_nanos() as u64);
@@ -245,11 +246,11 @@ impl Args {
             kept: (self.preload || self.passes != 1).then(Batch::default),
             payload: Vec::new(),
         };
-        let recordings = self.narrowing.overlapping(&self.inputs, &problems)?;
+        let recordings = self.inputs.overlapping(&self.narrowing.scope()?, &problems)?;
         let played = player.play(&recordings, &problems);
         played.or_else(|error| error.downcast::<Stopped>().map(drop))?;
         self.summarise(&player.replayer.finish()?)?;
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 
     /// Returns how many datagrams were not whole.

@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use dz_actors::derive::{Totals, Unit, UnitNames};
 use dz_analysis::{Deriver, MarketData};
+use dz_query::Problems;
+use dz_query::{Totals, Unit, UnitNames};
 use dz_sinks::{FileFormat, Files, RowSink};
 use dz_storage::Recording;
 use rayon::prelude::*;
 use strum::VariantNames;
 
-use super::inputs::{Inputs, Problems};
+use super::inputs::{Inputs, exit_code, told_problems};
 use crate::text::{number, table};
 
 /// Write the tables as Parquet or JSON Lines files, with no config
@@ -59,7 +60,7 @@ impl Args {
     }
 
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let problems = Problems::default();
+        let problems = told_problems();
         let (totals, mut out) = (self.write_tables(&problems)?, super::stdout());
         let row =
             |(name, rows): (&str, u64)| [self.out.join(name).display().to_string(), number(rows)];
@@ -69,7 +70,7 @@ impl Args {
         }
         super::sizing::write_refusals(&mut out, &totals.refusals)?;
         out.flush()?;
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 
     fn write(

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::ExitCode;
+use std::str::FromStr;
 
 use dz_analysis::Refusals;
 use dz_analysis::market::{Book, Books, Cause, Channel, ChannelKey, Listed, Listener, Refusal};
@@ -13,7 +14,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 use strum::IntoEnumIterator;
 
-use super::inputs::{Inputs, Problems};
+use super::inputs::{Inputs, exit_code, told_problems};
 use crate::text::{counted, number, table};
 
 /// Say how many messages, rows and bytes each datagram brings
@@ -25,25 +26,10 @@ pub struct Args {
     #[command(flatten)]
     inputs: Inputs,
     /// Only datagrams of this feed: its name, tob, mbp or mbo, or its magic
-    #[arg(long, value_parser = parse_feed)]
+    #[arg(long, value_parser = Feed::from_str)]
     feed: Option<Feed>,
     #[arg(long)]
     json: bool,
-}
-
-pub fn parse_feed(text: &str) -> Result<Feed, String> {
-    let short =
-        [("tob", Feed::TopOfBook), ("mbp", Feed::MarketByPrice), ("mbo", Feed::MarketByOrder)];
-    let mut names = Feed::iter().map(|feed| (feed.into(), feed)).chain(short);
-    let magic = text
-        .to_lowercase()
-        .strip_prefix("0x")
-        .map_or(text.parse().ok(), |hex| u16::from_str_radix(hex, 16).ok());
-    let found =
-        names.find(|(name, _): &(&str, _)| name.eq_ignore_ascii_case(text)).map(|(_, feed)| feed);
-    found
-        .or(magic.and_then(Feed::from_magic))
-        .ok_or("not a feed; try top-of-book, market-by-price or market-by-order".into())
 }
 
 #[derive(Default, Serialize)]
@@ -159,7 +145,7 @@ impl Observer for Reader {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let (problems, mut total) = (Problems::default(), Tally::default());
+        let (problems, mut total) = (told_problems(), Tally::default());
         let read = |recording: &Recording| {
             let mut reader = Reader(self.feed, Books::default());
             self.inputs.read(recording, &problems, |_, opened| {
@@ -190,7 +176,7 @@ impl Args {
             write(&mut out, &total)?;
         }
         out.flush()?;
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::str::FromStr;
 
 use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -38,7 +39,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
     quotes: Option<u8>,
     /// A whole feed instead, with definitions, bursts and snapshot cycles
-    #[arg(long, value_parser = super::sizing::parse_feed, conflicts_with_all = ["faults", "quotes"])]
+    #[arg(long, value_parser = Feed::from_str, conflicts_with_all = ["faults", "quotes"])]
     feed: Option<Feed>,
     /// That feed's schema version
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=3), requires = "feed")]

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use dz_storage::{Found, Verified};
 use rayon::prelude::*;
 
-use super::inputs::Problems;
+use super::inputs::{exit_code, told_problems};
 use crate::text::{Progress, counted, plain};
 
 const LISTED_AT_ONCE: usize = 1024;
@@ -25,7 +25,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let (mut found, problems) = (Found::default(), Problems::default());
+        let (mut found, problems) = (Found::default(), told_problems());
         let files = found.files(&self.paths);
         found.errors.iter().for_each(|error| problems.add(error));
         for manifest in &found.unpaired {
@@ -50,7 +50,7 @@ impl Args {
         let failed = counted(problems.list().len() as u64, "problem");
         writeln!(out, "{} checked, {failed}", counted(files.len() as u64, "file"))?;
         out.flush()?;
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::Duration;
 
 use dz_actors::load::{ConformanceSettings, JudgedFeed, LoadSettings};
@@ -15,7 +16,7 @@ use serde::Deserialize;
 
 use super::destination::{ClickHouseConfig, Destination, FilesConfig, SECONDS_MAX};
 use super::{Document, Interval};
-use crate::commands::{Judging, parse_feed};
+use crate::commands::Judging;
 use crate::logging::LogConfig;
 
 #[derive(Debug, Deserialize)]
@@ -93,7 +94,7 @@ impl ConformanceFeed {
     /// `key` is the table's own.
     fn judged(&self, file: &Document, key: &str) -> anyhow::Result<JudgedFeed> {
         let refuse = |name, why: String| file.refuse(&format!("{key}.{name}"), why);
-        let feed = self.rule_set_feed.as_deref().map(|it| parse_feed(it.trim())).transpose();
+        let feed = self.rule_set_feed.as_deref().map(|it| Feed::from_str(it.trim())).transpose();
         let feed = feed.map_err(|why| refuse("rule_set_feed", format!("is {why}")))?;
         let judging = Judging {
             reorder_window: self.reorder_window,

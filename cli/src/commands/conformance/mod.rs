@@ -9,17 +9,18 @@ use std::io::{self, Write};
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::str::FromStr;
 
 use anyhow::{anyhow, bail};
 use dz_analysis::conformance::{
     Example, InstanceFindings, Judge, Judgement, Options, Rule, Severity, Standing,
 };
+use dz_query::Problems;
 use dz_storage::Recording;
 use dz_wire::{Datagram, Feed, Note, Observer, Source};
 use rayon::prelude::*;
 
-use super::inputs::{Inputs, Problems};
-use super::sizing::parse_feed;
+use super::inputs::{Inputs, told_problems};
 use crate::text::say;
 pub use judging::Judging;
 
@@ -165,7 +166,7 @@ impl Args {
             })
             .map(|()| 0);
         }
-        let problems = Problems::default();
+        let problems = told_problems();
         let judged = self.judge(&problems)?;
         if judged.refused > 0 {
             problems.add(format_args!(
@@ -187,14 +188,14 @@ impl Args {
         let has_name = |it: &Recording| it.feed.is_some() && it.feed == self.feed;
         let is_named = recordings.iter().any(has_name);
         recordings.retain(|it| !is_named || has_name(it));
-        let kind = match self.feed.as_deref().map(parse_feed) {
+        let kind = match self.feed.as_deref().map(Feed::from_str) {
             Some(Err(why)) if !is_named => {
                 bail!("no input has the feed that --feed names, which is {why}")
             }
             parsed => parsed.and_then(Result::ok).filter(|_| !is_named),
         };
         // A kind picks its feed out of several. Given ports, or an input without it, must carry it.
-        let magic = kind.filter(|_| !self.inputs.stated_ports().is_empty()).map(Feed::magic);
+        let magic = kind.filter(|_| !self.inputs.stated_ports.is_empty()).map(Feed::magic);
         let mut judged =
             self.read(&recordings, &Options { magic, ..options.clone() }, kind, problems)?;
         if let Some(kind) =
@@ -223,7 +224,8 @@ impl Args {
         only: Option<Feed>,
         problems: &Problems,
     ) -> anyhow::Result<Judged> {
-        let ports: Vec<_> = self.inputs.stated_ports().into_iter().map(|(port, _)| port).collect();
+        let ports: Vec<_> =
+            self.inputs.stated_ports.clone().into_iter().map(|(port, _)| port).collect();
         let read = |recording| {
             let judge = Judge::new(Options {
                 finds_roles: ports.is_empty() && is_foreign(recording),

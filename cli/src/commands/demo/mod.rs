@@ -8,13 +8,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::ensure;
+use dz_query::Scope;
+use dz_query::report::Survey;
 use dz_schemas::Verdict;
 use dz_storage::{ArchiveWriter, ObjectHeader};
 use dz_wire::Datagram;
 use dz_wire::synth::{Content, Fault, Plan, Publisher};
 
-use super::inputs::{Inputs, Narrowing, Problems};
-use super::report::{Report, Survey};
+use super::inputs::{Inputs, Narrowing, exit_code, told_problems};
+use super::report::Report;
 use crate::text::say;
 
 const SITES: [&str; 2] = ["ams", "fra"];
@@ -64,11 +66,12 @@ impl Args {
             write_files(&mut publisher, &self.out)?;
         }
 
-        let (problems, mut out) = (Problems::default(), super::stdout());
+        let (problems, mut out) = (told_problems(), super::stdout());
         let archives = SITES.map(|site| completed(&self.out, site));
-        let inputs = Inputs::at(archives.to_vec());
-        let survey = Survey::of(&inputs, &Narrowing::default(), &problems)?;
-        let (report, page) = (Report::of(&survey, &problems)?, self.out.join(PAGE));
+        let inputs = Inputs(dz_query::Inputs::at(archives.to_vec()));
+        let survey = Survey::of(&inputs, &Scope::ALL, &problems)?;
+        let (report, page) =
+            (Report::of(&survey, &Narrowing::default(), &problems)?, self.out.join(PAGE));
         report.write_page(&page, &inputs)?;
         #[cfg(feature = "rows")]
         let rows =
@@ -106,7 +109,7 @@ impl Args {
         writeln!(out, "  dz-recorder book {first} --depth 1")?;
         out.flush()?;
         ensure!(matches(&report, &skipped), "the verdicts are not what was injected");
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 }
 

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
+use dz_query::Problems;
+use dz_query::declared_around;
+use dz_query::interleave::{Batch, Outlet};
 use dz_storage::{Decoder, Packet, PacketObserver, Recording, Window};
 use dz_wire::packet::{BLANK_ETHERNET, HEADERS_LEN, Inspection, Ipv4, Link, Udp};
 use dz_wire::{Datagram, Flaw, Flow, Loss, Note};
 
 use super::Args;
 use super::selection::{Matcher, Selection};
-use crate::commands::inputs::weave::{Batch, Outlet};
-use crate::commands::inputs::{Problems, declared_around};
 
 pub enum Item {
     /// With where its frame is in the batch.
@@ -76,7 +77,7 @@ impl<'a, 'b> Cutter<'a, 'b> {
             Ok(())
         })?;
         later.into_iter().for_each(|loss| cutter.loss(loss));
-        problems.mention(recording, cutter.decoder.flaws);
+        problems.left_out(recording, cutter.decoder.flaws);
         Ok(cutter.strangers)
     }
 

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use dz_analysis::incident::{Copy, Difference, Holding, Merger, SendClock};
 use dz_analysis::loss::{LossFold, Opening};
+use dz_query::interleave::{Batch, Consumer};
 use dz_schemas::GapRow;
 use dz_storage::excerpt::{ExcerptWriter, Member};
 use dz_storage::{Packet, Recording, format_micros};
@@ -14,7 +15,6 @@ use dz_wire::packet::Link;
 use dz_wire::{Datagram, Identity, Observer, Section};
 
 use super::cutter::{Item, packet_at};
-use crate::commands::inputs::weave::{Batch, Loom};
 use crate::text::{counted, number, plain, table};
 
 const ROWS_SHOWN: usize = 10;
@@ -86,7 +86,7 @@ impl<W: Write> Merging<W> {
     }
 }
 
-impl<W: Write> Loom<Item> for Merging<W> {
+impl<W: Write> Consumer<Item> for Merging<W> {
     #[inline]
     fn rank(&mut self, lane: usize, batch: &Batch<Item>, at: usize) -> u64 {
         let times = |at| {

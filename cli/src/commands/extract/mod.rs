@@ -10,12 +10,12 @@ use std::process::ExitCode;
 use std::rc::Rc;
 
 use anyhow::ensure;
+use dz_query::interleave::{Batch, Consumer, Outlet, interleave};
 use dz_storage::excerpt::{ExcerptWriter, MEMBERS_MAX, Member};
 use dz_storage::{Context, Recording};
 use dz_wire::{Section, StampKind};
 
-use super::inputs::weave::{Batch, Loom, Outlet, weave};
-use super::inputs::{self, Inputs, Narrowing, Problems};
+use super::inputs::{Inputs, Narrowing, exit_code, told_problems};
 use crate::text::{counted, plain, say};
 use cutter::{Cutter, Item};
 use merging::Merging;
@@ -51,7 +51,7 @@ struct Copying<W> {
     packets: u64,
 }
 
-impl<W: Write> Loom<Item> for Copying<W> {
+impl<W: Write> Consumer<Item> for Copying<W> {
     #[inline]
     fn take(
         &mut self,
@@ -72,12 +72,13 @@ impl<W: Write> Loom<Item> for Copying<W> {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let problems = Problems::default();
+        let problems = told_problems();
         self.selection.matcher()?;
-        let recordings = self.narrowing.find(&self.inputs, Context::Declared, &problems)?;
+        let recordings =
+            self.inputs.find_in(&self.narrowing.scope()?, Context::Declared, &problems)?;
         self.output.check(recordings.iter().flat_map(|it| &it.inputs).map(|it| &*it.path))?;
         if recordings.is_empty() && !problems.list().is_empty() {
-            return Ok(problems.exit_code());
+            return Ok(exit_code(&problems));
         }
         ensure!(
             self.merge || recordings.len() <= MEMBERS_MAX,
@@ -85,7 +86,7 @@ impl Args {
         );
         let window = self.narrowing.window();
         let files = || recordings.iter().flat_map(|it| &it.inputs);
-        inputs::expect_files(files().filter(|it| it.overlaps(window)));
+        problems.expect(files().filter(|it| it.overlaps(window)));
 
         let (mut packets, mut strangers, mut merged) = (0, 0, String::new());
         let made_by = self.description();
@@ -97,17 +98,17 @@ impl Args {
             let writer = if self.merge {
                 let writer =
                     ExcerptWriter::new(out, format, &[merging::member(&members)], &made_by);
-                let mut loom = Merging::new(writer, recordings.len());
-                strangers = weave(&recordings, read, &mut loom)?.into_iter().sum();
-                let (writer, outcome) = loom.finish()?;
+                let mut consumer = Merging::new(writer, recordings.len());
+                strangers = interleave(&recordings, read, &mut consumer)?.into_iter().sum();
+                let (writer, outcome) = consumer.finish()?;
                 (packets, merged) = (outcome.datagrams, outcome.describe(&recordings));
                 writer
             } else {
                 let writer = ExcerptWriter::new(out, format, &members, &made_by);
-                let mut loom = Copying { writer, packets: 0 };
-                strangers = weave(&recordings, read, &mut loom)?.into_iter().sum();
-                packets = loom.packets;
-                loom.writer
+                let mut consumer = Copying { writer, packets: 0 };
+                strangers = interleave(&recordings, read, &mut consumer)?.into_iter().sum();
+                packets = consumer.packets;
+                consumer.writer
             };
             Ok(writer.finish().map(drop)?)
         })?;
@@ -132,7 +133,7 @@ impl Args {
         } else {
             std::io::stdout().write_all(summary.as_bytes())?;
         }
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 
     /// How the packets were chosen. It names no path, since the file may be sent to others.

@@ -2,24 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use dz_query::Problems;
+use dz_query::report::{Count, GapSummary, Ruled, Silence, Span, Survey, hull};
 use dz_schemas::{Reason, Verdict};
 use dz_storage::{Window, format_micros};
 use dz_wire::{Cause, Loss};
 
-use super::reading::{Span, hull};
-use super::rulings::{Count, Ruled, Tally};
-use super::survey::Survey;
-use super::warnings::Silence;
-use crate::commands::inputs::Problems;
+use super::warnings::warnings;
+use crate::commands::inputs::Narrowing;
 use crate::text::{counted, duration, number, series};
 
 /// Everything that a person is told.
 pub struct Report<'a> {
     pub(super) survey: &'a Survey,
+    /// The options that narrowed it.
+    narrowed: String,
     pub(super) problems: &'a Problems,
     /// The time that timelines show.
     pub(super) span_ns: Span,
-    pub(super) tally: Tally,
+    pub(super) summary: GapSummary,
     pub(super) silences: Vec<Silence<'a>>,
 }
 
@@ -43,24 +44,29 @@ pub fn culprit(verdict: Verdict) -> &'static str {
 }
 
 impl<'a> Report<'a> {
-    pub fn of(survey: &'a Survey, problems: &'a Problems) -> anyhow::Result<Self> {
+    pub fn of(
+        survey: &'a Survey,
+        narrowing: &Narrowing,
+        problems: &'a Problems,
+    ) -> anyhow::Result<Self> {
         let Window { from_ns, to_ns } = survey.window;
         // A window that lies within a gap or an outage has no arrivals to bound it.
         let is_cut = |(first, last): Span| (first.max(from_ns), last.min(to_ns));
         let read = hull(survey.parts().filter_map(|it| it.reading.whole_span_ns)).map(is_cut);
         let span_ns = read.filter(|(first, last)| first <= last).unwrap_or((from_ns, to_ns));
-        let (tally, silences) = (survey.tally(span_ns)?, survey.silences());
-        Ok(Self { survey, problems, span_ns, tally, silences })
+        let (summary, silences) = (survey.gap_summary(span_ns)?, survey.silences());
+        let narrowed = Vec::from_iter(narrowing.words()).join(" ");
+        Ok(Self { survey, narrowed, problems, span_ns, summary, silences })
     }
 
     /// The longest gaps, longest first.
     pub fn worst(&self) -> &[Ruled] {
-        &self.tally.worst
+        &self.summary.worst
     }
 
     pub(super) fn totals<K: Ord>(&self, key: impl Fn(Reason, usize) -> K) -> BTreeMap<K, Count> {
         let mut totals = BTreeMap::<K, Count>::new();
-        for (&(reason, vantage), count) in &self.tally.counts {
+        for (&(reason, vantage), count) in &self.summary.counts {
             totals.entry(key(reason, vantage)).or_default().add(*count);
         }
         totals
@@ -75,8 +81,8 @@ impl<'a> Report<'a> {
         if gaps == 0 {
             return match survey.span_ns() {
                 Some(_) => "No sequence number is missing.".into(),
-                None if survey.narrowed.is_empty() => "No feed datagrams.".into(),
-                None => format!("No feed datagrams with {}.", survey.narrowed),
+                None if self.narrowed.is_empty() => "No feed datagrams.".into(),
+                None => format!("No feed datagrams with {}.", self.narrowed),
             };
         }
         let (missing, gaps) = (counted(missing, "datagram"), counted(gaps, "gap"));
@@ -106,7 +112,7 @@ impl<'a> Report<'a> {
     /// Most missing first.
     pub(super) fn findings(&self) -> Vec<Finding> {
         let finding = |(reason, count): (Reason, Count)| {
-            let own = self.tally.counts.range((reason, 0)..=(reason, usize::MAX));
+            let own = self.summary.counts.range((reason, 0)..=(reason, usize::MAX));
             let place = |((_, vantage), count): (&(_, usize), &Count)| {
                 format!("{} at {}", number(count.missing), self.survey.name(*vantage))
             };
@@ -162,7 +168,7 @@ impl<'a> Report<'a> {
     }
 
     pub(super) fn warnings(&self) -> Vec<String> {
-        self.survey.warnings(self.problems.list().len())
+        warnings(self.survey, self.problems.list().len())
     }
 
     pub(super) fn evidence(&self, gap: &Ruled) -> String {

@@ -5,13 +5,13 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use dz_analysis::incident::{Spread, Standing, Stream};
+use dz_query::report::{Part, Ruled, Survey};
 use dz_schemas::{Reason, Time, Verdict};
 use dz_wire::{ChannelInstance, PortRole};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::rulings::Ruled;
-use super::survey::{Part, Survey};
+use super::warnings::warnings;
 
 /// Something at a vantage, and perhaps of one instance there.
 #[derive(Serialize)]
@@ -92,43 +92,41 @@ impl<W: Write> Document<'_, W> {
     }
 }
 
-impl Survey {
-    fn at<'a, T>(
-        &'a self,
-        (vantage, feed): (usize, Option<&'a str>),
-        stream: Option<Stream>,
-        rest: T,
-    ) -> At<'a, T> {
-        let on = stream.map(|(instance, group_addr)| On { group_addr, instance });
-        let vantage = &self.vantages[vantage];
-        At { site: &vantage.site, recorder: &vantage.recorder, feed, on, rest }
-    }
+fn at<'a, T>(
+    survey: &'a Survey,
+    (vantage, feed): (usize, Option<&'a str>),
+    stream: Option<Stream>,
+    rest: T,
+) -> At<'a, T> {
+    let on = stream.map(|(instance, group_addr)| On { group_addr, instance });
+    let vantage = &survey.vantages[vantage];
+    At { site: &vantage.site, recorder: &vantage.recorder, feed, on, rest }
+}
 
-    fn gap<'a>(&'a self, gap: &'a Ruled) -> At<'a, Gap<'a>> {
-        let (row, vantages) = (&gap.row, &self.vantages);
-        let holder = |it: &usize| (&*vantages[*it].site, &*vantages[*it].recorder);
-        let rest = Gap {
-            port_role: row.port_role,
-            reset_count: row.reset_count,
-            era_index: row.era_index,
-            missing_from: row.missing_from,
-            missing_to: row.missing_to,
-            missing_count: row.missing_count,
-            verdict: row.verdict,
-            reason: row.reason,
-            before_ts: row.before_ts,
-            after_ts: row.after_ts,
-            clean: row.clean,
-            admitted_recorder: row.admitted_recorder,
-            unexplained_count: row.unexplained_count,
-            interface_drops: row.interface_drops,
-            host_evidence: &row.host_evidence,
-            seen_at: gap.seen_at.iter().map(holder).collect(),
-            absent_sites: &gap.absent,
-            withholding_sites: &gap.withholding,
-        };
-        self.at((gap.vantage, Some(&row.feed)), Some((row.instance(), row.group_addr)), rest)
-    }
+fn gap_at<'a>(survey: &'a Survey, gap: &'a Ruled) -> At<'a, Gap<'a>> {
+    let (row, vantages) = (&gap.row, &survey.vantages);
+    let holder = |it: &usize| (&*vantages[*it].site, &*vantages[*it].recorder);
+    let rest = Gap {
+        port_role: row.port_role,
+        reset_count: row.reset_count,
+        era_index: row.era_index,
+        missing_from: row.missing_from,
+        missing_to: row.missing_to,
+        missing_count: row.missing_count,
+        verdict: row.verdict,
+        reason: row.reason,
+        before_ts: row.before_ts,
+        after_ts: row.after_ts,
+        clean: row.clean,
+        admitted_recorder: row.admitted_recorder,
+        unexplained_count: row.unexplained_count,
+        interface_drops: row.interface_drops,
+        host_evidence: &row.host_evidence,
+        seen_at: gap.seen_at.iter().map(holder).collect(),
+        absent_sites: &gap.absent,
+        withholding_sites: &gap.withholding,
+    };
+    at(survey, (gap.vantage, Some(&row.feed)), Some((row.instance(), row.group_addr)), rest)
 }
 
 fn place<'a>(part: Part<'a>) -> (usize, Option<&'a str>) {
@@ -151,23 +149,23 @@ pub fn write(out: &mut impl Write, survey: &Survey, errors: &[String]) -> anyhow
     doc.value("end_ts", survey.span_ns().map(|(_, end)| end))?;
     let instances = parts.clone().flat_map(|part| {
         let present = part.reading.instances.iter().filter(|(_, it)| it.is_present());
-        present.map(move |(key, it)| survey.at((part.vantage, Some(&key.0)), Some(key.1), it))
+        present.map(move |(key, it)| at(survey, (part.vantage, Some(&key.0)), Some(key.1), it))
     });
     doc.list("instances", instances)?;
-    doc.list_with("gaps", |doc| survey.each_gap(|gap| doc.item(survey.gap(&gap))))?;
+    doc.list_with("gaps", |doc| survey.each_gap(|gap| doc.item(gap_at(survey, &gap))))?;
     let losses = parts.clone().flat_map(|part| {
-        part.reading.losses.iter().map(move |loss| survey.at(place(part), None, loss))
+        part.reading.losses.iter().map(move |loss| at(survey, place(part), None, loss))
     });
     doc.list("losses", losses)?;
     let blind = parts.clone().flat_map(|part| {
         let span = |(from_ns, to_ns): &(u64, u64)| json!({ "from_ns": from_ns, "to_ns": to_ns });
-        part.reading.blind.iter().map(move |it| survey.at(place(part), None, span(it)))
+        part.reading.blind.iter().map(move |it| at(survey, place(part), None, span(it)))
     });
     doc.list("blind", blind)?;
     let silences = survey.silences().into_iter().map(|it| {
         let heard_at = it.heard_at.map(|it| survey.name(it));
         let rest = json!({ "from_ns": it.span_ns.0, "to_ns": it.span_ns.1, "heard_at": heard_at });
-        survey.at(place(it.part), Some(it.stream), rest)
+        at(survey, place(it.part), Some(it.stream), rest)
     });
     doc.list("silences", silences)?;
     let eras = parts.clone().flat_map(|part| {
@@ -177,7 +175,12 @@ pub fn write(out: &mut impl Write, survey: &Survey, errors: &[String]) -> anyhow
                 "anchor_seq": era.anchor_seq,
                 "reset_count": era.reset_count,
             });
-            survey.at((part.vantage, Some(&era.feed)), Some((era.instance(), era.group_addr)), rest)
+            at(
+                survey,
+                (part.vantage, Some(&era.feed)),
+                Some((era.instance(), era.group_addr)),
+                rest,
+            )
         })
     });
     doc.list("new_eras", eras)?;
@@ -189,24 +192,24 @@ pub fn write(out: &mut impl Write, survey: &Survey, errors: &[String]) -> anyhow
             "peak_millisecond": traffic.peak_millisecond,
             "peak_second": traffic.peak_second,
         });
-        survey.at(place(part), None, rest)
+        at(survey, place(part), None, rest)
     });
     doc.list("rates", rates)?;
     let latency = parts.flat_map(|part| {
         part.reading.traffic.latency.iter().map(move |(source, it)| {
             let rest =
                 json!({ "source_addr": source, "datagrams": it.count(), "ns": percentiles(it) });
-            survey.at(place(part), None, rest)
+            at(survey, place(part), None, rest)
         })
     });
     doc.list("latency", latency)?;
     let standings = survey.race.standings.iter().enumerate().filter(|_| survey.race.compared > 0);
     let standings = standings.map(|(vantage, Standing { lead, ties })| {
         let rest = json!({ "first": lead.count(), "tied": ties, "lead_ns": percentiles(lead) });
-        survey.at((vantage, None), None, rest)
+        at(survey, (vantage, None), None, rest)
     });
     doc.list("first_arrivals", standings)?;
-    doc.list("warnings", survey.warnings(errors.len()))?;
+    doc.list("warnings", warnings(survey, errors.len()))?;
     doc.list("errors", errors)?;
     Ok(writeln!(doc.out, "\n}}")?)
 }

@@ -3,12 +3,7 @@
 mod account;
 mod html;
 mod json;
-mod plan;
 mod prose;
-mod reading;
-mod rulings;
-mod spill;
-mod survey;
 mod tables;
 mod warnings;
 
@@ -16,9 +11,10 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::inputs::{Inputs, Narrowing, Problems};
+use dz_query::report::Survey;
+
+use super::inputs::{Inputs, Narrowing, exit_code, told_problems};
 pub use account::Report;
-pub use survey::Survey;
 
 /// Say what arrived, what did not, and whose fault it was
 #[derive(clap::Args)]
@@ -44,15 +40,15 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let problems = Problems::default();
+        let problems = told_problems();
         self.html.as_deref().map_or(Ok(()), html::check_path)?;
-        let survey = Survey::of(&self.inputs, &self.narrowing, &problems)?;
+        let survey = Survey::of(&self.inputs, &self.narrowing.scope()?, &problems)?;
         if survey.recordings.is_empty() && !problems.list().is_empty() {
-            return Ok(problems.exit_code());
+            return Ok(exit_code(&problems));
         }
         let mut out = super::stdout();
         if self.html.is_some() || !self.json {
-            let report = Report::of(&survey, &problems)?;
+            let report = Report::of(&survey, &self.narrowing, &problems)?;
             // The page comes first, so that a closed pipe does not cost it.
             if let Some(path) = &self.html {
                 report.write_page(path, &self.inputs)?;
@@ -65,6 +61,6 @@ impl Args {
             json::write(&mut out, &survey, &problems.list())?;
         }
         out.flush()?;
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 }

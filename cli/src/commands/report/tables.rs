@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use dz_analysis::incident::{Standing, Stream};
+use dz_query::report::Part;
 use dz_storage::format_micros;
 
 use super::account::Report;
-use super::survey::Part;
 use crate::text::{bit_rate, counted, duration, number, series};
 
 /// Rows that are ever shown.
@@ -196,7 +196,7 @@ impl Report<'_> {
                 era.anchor_seq.to_string(),
             ]
         });
-        let later = |it: &super::reading::Instance| it.eras.saturating_sub(1);
+        let later = |it: &dz_query::report::Instance| it.eras.saturating_sub(1);
         Table { total: self.survey.total(|it| it.instances.values().map(later).sum()), ..table }
     }
 }

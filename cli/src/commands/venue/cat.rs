@@ -4,10 +4,10 @@ use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use dz_actors::venue::read_payloads;
+use dz_query::venue::read_payloads;
 use dz_storage::venue::{Object, ReadError};
 
-use crate::commands::inputs::Problems;
+use crate::commands::inputs::{exit_code, told_problems};
 use crate::text::plain;
 
 /// Check upstream-message objects, and print their messages, one to a line
@@ -26,14 +26,14 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let (problems, mut out) = (Problems::default(), crate::commands::stdout());
+        let (problems, mut out) = (told_problems(), crate::commands::stdout());
         for object in super::find(&self.paths, &problems).iter().flat_map(|it| &it.objects) {
             if let Err(error) = self.print(object, &mut out) {
                 problems.add(error.downcast::<ReadError>()?);
             }
         }
         out.flush()?;
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 
     fn print(&self, object: &Object, out: &mut impl Write) -> anyhow::Result<()> {

@@ -10,7 +10,7 @@ use dz_analysis::venue::relower::{Archived, Comparison, Finding, Key, Outcome, R
 use dz_storage::{Context, Window, format_time};
 use dz_wire::{Flow, Source};
 
-use crate::commands::inputs::{Inputs, Narrowing, Problems};
+use crate::commands::inputs::{Inputs, Narrowing, told_problems};
 use crate::text::{counted, number, plain, series, table};
 
 /// The rest are in the JSON.
@@ -50,7 +50,7 @@ fn only<T>(mut all: Vec<T>, what: &str, name: impl Fn(&T) -> String) -> anyhow::
 
 impl Args {
     pub fn run(self, mut adapter: impl Adapter) -> anyhow::Result<ExitCode> {
-        let problems = Problems::default();
+        let problems = told_problems();
         let is_sound = || {
             ensure!(
                 problems.list().is_empty(),
@@ -59,7 +59,8 @@ impl Args {
             Ok(())
         };
         let venues = super::find(&self.venue, &problems);
-        let mut archives = self.narrowing.find(&self.inputs, Context::Sequences, &problems)?;
+        let mut archives =
+            self.inputs.find_in(&self.narrowing.scope()?, Context::Sequences, &problems)?;
         is_sound()?;
         let venue = only(venues, "--venue", |it| {
             format!("{} by {}", it.header.feed, it.header.observation)
@@ -83,7 +84,7 @@ impl Args {
         })?;
         is_sound()?;
         let mut comparison = Comparison::new(archived)?;
-        dz_actors::venue::compare(&venue, &mut adapter, &mut comparison)?;
+        dz_query::venue::compare(&venue, &mut adapter, &mut comparison)?;
         let report = comparison.finish();
         match self.print(&report) {
             // A reader that stops early must not turn findings into success.

@@ -10,11 +10,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use dz_analysis::venue::{Adapter, JsonLines, Refusals};
+use dz_query::Problems;
 use dz_storage::venue::{Found, Recording};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::inputs::Problems;
 use crate::text::{number, table};
 
 /// Record, derive and compare what a venue said

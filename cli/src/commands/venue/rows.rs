@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use dz_actors::derive::{Totals, Unit, UnitNames};
-use dz_actors::venue::Progress;
 use dz_analysis::venue::{Adapter, Derived, Refusals};
+use dz_query::venue::Progress;
+use dz_query::{Totals, Unit, UnitNames};
 use dz_schemas::VENUE_TABLES;
 use dz_sinks::{Block, FileFormat, Files, RowSink};
 use dz_storage::durable;
@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
-use crate::commands::inputs::Problems;
+use crate::commands::inputs::{exit_code, told_problems};
 use crate::config::Document;
 use crate::config::destination::{ClickHouseConfig, Destination, FilesConfig, endpoint_problem};
 use crate::logging;
@@ -141,7 +141,7 @@ impl Args {
         A: Adapter + Default + Serialize + DeserializeOwned,
     {
         logging::start("dz-recorder", Default::default())?;
-        let (problems, sink, mut tally) = (Problems::default(), self.sink()?, Tally::default());
+        let (problems, sink, mut tally) = (told_problems(), self.sink()?, Tally::default());
         let poster =
             Poster { sink: &*sink, blocks: RefCell::default(), failure: RefCell::default() };
         let post = |blocks| poster.add(blocks, sink.batching().min_rows);
@@ -159,7 +159,9 @@ impl Args {
             for (nth, object) in objects.iter().enumerate().filter(is_new) {
                 let name = object.stem().map_or(nth.to_string(), |stem| stem.to_string());
                 let mut unit = Unit::new(&*sink, &names.part(name), &post);
-                match progress.derive((&header, object), |rows| unit.write(rows)) {
+                match progress
+                    .derive((&header, object), dz_runtime::wall_ns(), |rows| unit.write(rows))
+                {
                     Ok(derived) => tally.add(object, derived, &unit.finish()?),
                     Err(error) => problems.add(error),
                 }
@@ -172,7 +174,7 @@ impl Args {
             durable::write(&path.with_added_extension("tmp"), path, &durable::pack(&state)?)?;
         }
         tally.print()?;
-        Ok(problems.exit_code())
+        Ok(exit_code(&problems))
     }
 
     fn read_state<T: Default + DeserializeOwned>(&self) -> anyhow::Result<T> {

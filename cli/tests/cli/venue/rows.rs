@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use dz_actors::venue::Progress;
+use dz_query::venue::Progress;
 use dz_storage::venue::Found;
 use dz_wire::Feed;
 use serde_json::{Value, json};
@@ -173,8 +173,11 @@ fn the_example_adapter_gives_rows() {
         3,
     );
     let recording = Found::at(&[rig.path("venue")]).recordings.remove(0);
-    let derived = Progress::<example::Acme>::default()
-        .derive((&recording.header, &recording.objects[0]), |_| {});
+    let derived = Progress::<example::Acme>::default().derive(
+        (&recording.header, &recording.objects[0]),
+        1,
+        |_| {},
+    );
     let counts = derived.unwrap().counts;
     assert_eq!((counts.book_top_count, counts.refusals), (2, vec![("schema", 1)]));
 }

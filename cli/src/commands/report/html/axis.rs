@@ -1,11 +1,10 @@
 //! The time axis that the timeline and the plots share.
 
+use dz_query::report::Span;
+use dz_query::report::share;
 use dz_storage::format_micros;
 use dz_wire::SECOND;
 use maud::{Markup, html};
-
-use crate::commands::report::reading::Span;
-use crate::commands::report::rulings::share;
 
 const TICKS_MAX: u64 = 6;
 

@@ -1,15 +1,15 @@
 //! Whether the publisher kept to the spec, over the same datagrams.
 
 use dz_analysis::conformance::{Judge, Options, Rule};
+use dz_query::report::Part;
 use dz_storage::{Window, format_micros};
 use dz_wire::{Datagram, Note, Observer, Source};
 use maud::{Markup, html};
 use rayon::prelude::*;
 
 use crate::commands::conformance::{Judged, is_foreign};
-use crate::commands::inputs::{Inputs, expect_files};
+use crate::commands::inputs::Inputs;
 use crate::commands::report::account::Report;
-use crate::commands::report::survey::Part;
 use crate::commands::report::tables::Table;
 use crate::text::{counted, number};
 
@@ -32,11 +32,11 @@ impl Report<'_> {
     /// Reads the window again, since a report without a page decodes no message.
     fn judge(&self, inputs: &Inputs) -> anyhow::Result<Judged> {
         let (window, parts) = (self.survey.window, Vec::from_iter(self.survey.parts()));
-        expect_files(
+        self.problems.expect(
             parts.iter().flat_map(|it| &it.recording.inputs).filter(|it| it.overlaps(window)),
         );
         let judgements = parts.par_iter().map(|&Part { recording, .. }| {
-            let finds_roles = inputs.stated_ports().is_empty() && is_foreign(recording);
+            let finds_roles = inputs.stated_ports.is_empty() && is_foreign(recording);
             let mut within =
                 Within(window, Judge::new(Options { finds_roles, ..Default::default() }));
             let files = recording.inputs.iter().filter(|it| it.overlaps(window));

@@ -11,12 +11,12 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::ensure;
+use dz_query::report::Part;
 use dz_storage::{Listed, durable, format_micros};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use rayon::prelude::*;
 
 use super::account::{Finding, Report};
-use super::survey::Part;
 use super::tables::Table;
 use crate::commands::inputs::{Inputs, replace_file};
 use crate::text::{counted, number, plain};

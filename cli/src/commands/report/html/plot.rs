@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 use std::fmt::Write;
 
 use dz_analysis::incident::{Cell, Timeline};
+use dz_query::report::Span;
+use dz_query::report::share;
 use maud::{Markup, html};
 
 use super::axis::{grid_lines, labels, percent};
 use crate::commands::report::account::Report;
-use crate::commands::report::reading::Span;
-use crate::commands::report::rulings::share;
 use crate::text::{duration, number, plain, series};
 
 /// As many as the style sheet has colours for.

@@ -4,6 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use dz_analysis::incident::Stream;
+use dz_query::report::Part;
+use dz_query::report::{BINS, share};
+use dz_query::report::{Instance, Span};
 use dz_schemas::Verdict;
 use dz_storage::format_micros;
 use maud::{Markup, html};
@@ -11,9 +14,6 @@ use strum::IntoEnumIterator;
 
 use super::axis::{grid_lines, labels, percent};
 use crate::commands::report::account::{Report, culprit};
-use crate::commands::report::reading::{Instance, Span};
-use crate::commands::report::rulings::{BINS, share};
-use crate::commands::report::survey::Part;
 use crate::commands::report::tables::label;
 use crate::text::{counted, number, plain};
 
@@ -55,7 +55,7 @@ impl Report<'_> {
         lanes.truncate(LANES_MAX);
         lanes.sort_by_key(|it| (it.part.vantage, it.feed, it.stream));
         let verdicts: BTreeSet<_> =
-            self.tally.counts.keys().map(|(reason, _)| reason.verdict()).collect();
+            self.summary.counts.keys().map(|(reason, _)| reason.verdict()).collect();
         html! { @if !lanes.is_empty() { section {
             h2 { "Timeline" @if all > lanes.len() { ", the worst " (lanes.len()) " of " (number(all as u64)) " instances" } }
             p.legend {
@@ -99,7 +99,7 @@ impl Report<'_> {
         reading.blind.iter().for_each(|it| blind[column(it.0)..=column(it.1)].fill(true));
         let silences =
             self.silences.iter().filter(|it| (it.part.vantage, it.stream) == (vantage, stream));
-        let marks = self.tally.marks.get(&(vantage, stream)).map_or(&[0; BINS], |it| it);
+        let marks = self.summary.marks.get(&(vantage, stream)).map_or(&[0; BINS], |it| it);
         let has = |bits: u8, verdict: Verdict| bits >> verdict as u8 & 1 == 1;
         let verdicts: Vec<_> =
             Verdict::iter().filter(|it| marks.iter().any(|bits| has(*bits, *it))).collect();

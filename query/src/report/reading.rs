@@ -16,8 +16,8 @@ use serde::Serialize;
 
 use super::plan::Sought;
 use super::spill::Spill;
-use crate::commands::inputs::weave::Outlet;
-use crate::commands::inputs::{Inputs, Problems, declared_around};
+use crate::interleave::Outlet;
+use crate::{Inputs, Problems, declared_around};
 
 /// Declared losses that are listed. Beyond this, the last of a cause widens.
 const LOSSES_MAX: usize = 10_000;
@@ -66,19 +66,19 @@ pub struct Reading {
     pub blind: Vec<Span>,
     /// The first eras that followed another.
     pub restarts: Vec<EraRow>,
-    pub sites: Sites,
-    pub overrun_claims: OverrunClaims,
-    pub sought: Sought,
+    pub(super) sites: Sites,
+    pub(super) overrun_claims: OverrunClaims,
+    pub(super) sought: Sought,
     /// In the window or not: the recorder says that some gap is not its own.
-    pub has_clean_gap: bool,
-    pub runs: Spill<RunRow>,
-    pub gaps: Spill<GapRow>,
+    pub(super) has_clean_gap: bool,
+    pub(super) runs: Spill<RunRow>,
+    pub(super) gaps: Spill<GapRow>,
     /// For each object that turned out not to be whole, the chunks of gaps by then, and its start.
     retractions: Vec<(usize, u64)>,
 }
 
 /// What to read.
-pub struct Task<'a> {
+pub(super) struct Task<'a> {
     pub inputs: &'a Inputs,
     pub problems: &'a Problems,
     pub window: Window,
@@ -106,7 +106,10 @@ pub fn hull(spans: impl IntoIterator<Item = Span>) -> Option<Span> {
 
 impl Reading {
     /// Each arrival in the window also goes to `race`.
-    pub fn of(task: &Task<'_>, race: Option<&mut Outlet<'_, Arrival>>) -> anyhow::Result<Self> {
+    pub(super) fn of(
+        task: &Task<'_>,
+        race: Option<&mut Outlet<'_, Arrival>>,
+    ) -> anyhow::Result<Self> {
         let Task { inputs, problems, window, recording, ref files, .. } = *task;
         let mut reader = Reader {
             task,
@@ -157,7 +160,7 @@ impl Reading {
         Ok(reading)
     }
 
-    pub fn load_gaps(&self, chunk: usize) -> anyhow::Result<Cow<'_, [GapRow]>> {
+    pub(super) fn load_gaps(&self, chunk: usize) -> anyhow::Result<Cow<'_, [GapRow]>> {
         let mut gaps = self.gaps.load(chunk)?;
         let later = self.retractions.iter().filter(|(chunks, _)| chunk < *chunks);
         if let Some(start_ns) = later.map(|(_, start_ns)| *start_ns).min() {

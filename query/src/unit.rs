@@ -9,7 +9,7 @@ use dz_storage::{Input, ReadError};
 use dz_wire::{Identity, Source};
 use sha2::{Digest, Sha256};
 
-use super::Opened;
+use crate::Opened;
 
 /// An object's blocks wait until it has been read to a clean end, unless they outgrow this.
 const HELD_MAX: usize = 64 << 20;

@@ -55,10 +55,11 @@ pub struct Progress<A> {
 }
 
 impl<A: Adapter> Progress<A> {
-    /// Derives the recording's next object. After an error, discard what `emit` was given.
+    /// Derives the recording's next object, at `run_ns`. After an error, discard what `emit` was given.
     pub fn derive(
         &mut self,
         (header, object): (&Header, &Object),
+        run_ns: u64,
         emit: impl FnMut(&Rows),
     ) -> Result<Derived, ReadError> {
         let (continues, manifest) =
@@ -77,7 +78,7 @@ impl<A: Adapter> Progress<A> {
             feed: header.feed.as_str().into(),
             format_version: FORMAT_VERSION,
             connections: reader.connections().iter().map(|it| it.name.as_str().into()).collect(),
-            run_ns: dz_runtime::wall_ns(),
+            run_ns,
             continues,
             lost: losses.map(Loss::capture_drops).fold(0, u64::saturating_add),
         };

@@ -13,7 +13,7 @@ use dz_wire::ChannelInstance;
 use foldhash::HashMap;
 
 use super::reading::{Reading, Span, hull};
-use crate::commands::inputs::declared_around;
+use crate::declared_around;
 
 fn manifest(listed: &Listed) -> Option<Manifest> {
     listed.input().ok()?.manifest

@@ -11,8 +11,8 @@ use rayon::prelude::*;
 
 use super::plan::{Sought, first_files};
 use super::reading::{Reading, Span, Task, hull};
-use crate::commands::inputs::weave::{Batch, Loom, Outlet, weave};
-use crate::commands::inputs::{Inputs, Narrowing, Problems, expect_files};
+use crate::interleave::{Batch, Consumer, Outlet, interleave};
+use crate::{Inputs, Problems, Scope};
 
 /// One recorder at one site, or one foreign file.
 pub struct Vantage {
@@ -32,8 +32,6 @@ pub struct Part<'a> {
 
 pub struct Survey {
     pub window: Window,
-    /// The options that narrowed it.
-    pub narrowed: String,
     pub vantages: Vec<Vantage>,
     pub recordings: Vec<Recording>,
     /// For each recording, its vantage and what it holds.
@@ -45,7 +43,7 @@ pub struct Survey {
 
 struct Racing<'a>(&'a mut Race, &'a [usize]);
 
-impl Loom<Arrival> for Racing<'_> {
+impl Consumer<Arrival> for Racing<'_> {
     #[inline]
     fn take(
         &mut self,
@@ -75,9 +73,9 @@ fn vantages(recordings: &[Recording]) -> (Vec<Vantage>, Vec<usize>) {
 }
 
 impl Survey {
-    pub fn of(inputs: &Inputs, narrowing: &Narrowing, problems: &Problems) -> anyhow::Result<Self> {
-        let (window, recordings) =
-            (narrowing.window(), narrowing.find(inputs, Context::Sequences, problems)?);
+    pub fn of(inputs: &Inputs, scope: &Scope, problems: &Problems) -> anyhow::Result<Self> {
+        let window = scope.window;
+        let recordings = inputs.find_in(scope, Context::Sequences, problems)?;
         let (vantages, owners) = vantages(&recordings);
         let mut sites = Sites::new(vantages.iter().map(|it| it.site.clone()).collect());
         let task = |(at, files): &(usize, Range<usize>)| {
@@ -85,7 +83,8 @@ impl Survey {
             Task { inputs, problems, window, recording, vantage, files: files.clone() }
         };
         let expect = |plan: &[(usize, Range<usize>)]| {
-            expect_files(plan.iter().flat_map(|(at, files)| &recordings[*at].inputs[files.clone()]))
+            problems
+                .expect(plan.iter().flat_map(|(at, files)| &recordings[*at].inputs[files.clone()]))
         };
         let read = |plan: &[(usize, Range<usize>)]| -> anyhow::Result<Vec<_>> {
             plan.par_iter().with_max_len(1).map(|it| Reading::of(&task(it), None)).collect()
@@ -99,7 +98,7 @@ impl Survey {
         let mut readings = if vantages.len() > 1 {
             let read =
                 |at: usize, outlet: &mut Outlet<'_, _>| Reading::of(&task(&plan[at]), Some(outlet));
-            weave(&recordings, read, &mut Racing(&mut race, &owners))?
+            interleave(&recordings, read, &mut Racing(&mut race, &owners))?
         } else {
             read(&plan)?
         };
@@ -118,8 +117,7 @@ impl Survey {
         readings.iter_mut().for_each(|it| sites.absorb(std::mem::take(&mut it.sites)));
         sites.rivals =
             readings.iter_mut().map(|it| std::mem::take(&mut it.overrun_claims)).collect();
-        let narrowed = Vec::from_iter(narrowing.words()).join(" ");
-        Ok(Self { window, narrowed, vantages, recordings, owners, readings, sites, race })
+        Ok(Self { window, vantages, recordings, owners, readings, sites, race })
     }
 
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> + Clone {

@@ -54,7 +54,7 @@ impl Count {
 
 /// All the gaps in the window, in little room.
 #[derive(Default)]
-pub struct Tally {
+pub struct GapSummary {
     /// By reason and vantage.
     pub counts: BTreeMap<(Reason, usize), Count>,
     /// Longest first.
@@ -68,7 +68,7 @@ pub fn share(ns: u64, (from_ns, to_ns): Span) -> f64 {
     (ns.saturating_sub(from_ns) as f64 / (to_ns - from_ns).max(1) as f64).min(1.0)
 }
 
-impl Tally {
+impl GapSummary {
     fn add(&mut self, piece: Piece<'_>, span: Span) {
         let (gap, count) = (piece.gap, Count { missing: piece.count(), gaps: 1 });
         self.counts.entry((piece.reason, piece.vantage)).or_default().add(count);
@@ -131,13 +131,13 @@ impl Survey {
     }
 
     /// Its marks are placed within `span`.
-    pub fn tally(&self, span: Span) -> anyhow::Result<Tally> {
-        let add = |mut tally: Tally, chunk| {
-            self.rule(chunk, |piece| tally.add(piece, span))?;
-            Ok(tally.with(Tally::default()))
+    pub fn gap_summary(&self, span: Span) -> anyhow::Result<GapSummary> {
+        let add = |mut summary: GapSummary, chunk| {
+            self.rule(chunk, |piece| summary.add(piece, span))?;
+            Ok(summary.with(GapSummary::default()))
         };
-        let tallies = self.chunks().into_par_iter().try_fold(Tally::default, add);
-        tallies.try_reduce(Tally::default, |a, b| Ok(a.with(b)))
+        let summaries = self.chunks().into_par_iter().try_fold(GapSummary::default, add);
+        summaries.try_reduce(GapSummary::default, |a, b| Ok(a.with(b)))
     }
 
     /// Calls `take` with every gap in the window, in order of time.

@@ -47,7 +47,7 @@ impl<T> Batch<T> {
 }
 
 /// Takes the items. A lane is a recording's index.
-pub trait Loom<T> {
+pub trait Consumer<T> {
     /// Of the lanes' next items, the one of least rank is taken first.
     #[inline]
     fn rank(&mut self, _lane: usize, batch: &Batch<T>, at: usize) -> u64 {
@@ -63,7 +63,7 @@ pub trait Loom<T> {
     ) -> anyhow::Result<()>;
 }
 
-/// A reader's way to the loom.
+/// A reader's way to the consumer.
 pub struct Outlet<'a, T> {
     pub batch: Batch<T>,
     queue: SyncSender<Batch<T>>,
@@ -71,7 +71,7 @@ pub struct Outlet<'a, T> {
 }
 
 impl<T> Outlet<'_, T> {
-    /// Sends the batch on if it is full. Fails once the loom has stopped.
+    /// Sends the batch on if it is full. Fails once the consumer has stopped.
     pub fn pass(&mut self) -> anyhow::Result<()> {
         if self.batch.weight() < BATCH_BYTES { Ok(()) } else { self.send() }
     }
@@ -88,7 +88,7 @@ struct Lane<T> {
     queue: Receiver<Batch<T>>,
     batch: Rc<Batch<T>>,
     at: usize,
-    /// Oldest first. The loom may still hold them.
+    /// Oldest first. The consumer may still hold them.
     used: Vec<Rc<Batch<T>>>,
 }
 
@@ -112,10 +112,10 @@ impl<T> Lane<T> {
 /// Returns what `read` returned for each recording.
 ///
 /// Of many recordings, none is opened until its time comes, so a long series needs few threads.
-pub fn weave<T: Send, R: Send, L: Loom<T>>(
+pub fn interleave<T: Send, R: Send, L: Consumer<T>>(
     recordings: &[Recording],
     read: impl Fn(usize, &mut Outlet<'_, T>) -> anyhow::Result<R> + Sync,
-    loom: &mut L,
+    consumer: &mut L,
 ) -> anyhow::Result<Vec<R>> {
     let due_ns = |recording: &Recording| {
         let start_ns = recording.inputs.iter().map(|it| it.span_ns.0).min();
@@ -147,10 +147,10 @@ pub fn weave<T: Send, R: Send, L: Loom<T>>(
                 started.push(lane);
             }
             // Gives a lane's next rank, or collects its result.
-            let mut step = |lanes: &mut [Option<Lane<T>>], loom: &mut L, index: usize| {
+            let mut step = |lanes: &mut [Option<Lane<T>>], consumer: &mut L, index: usize| {
                 let lane = lanes[index].as_mut().expect("started");
                 if lane.advance(spares) {
-                    return anyhow::Ok(Some((loom.rank(index, &lane.batch, lane.at), index)));
+                    return anyhow::Ok(Some((consumer.rank(index, &lane.batch, lane.at), index)));
                 }
                 lanes[index] = None;
                 let joined = readers[index].take().expect("started").join();
@@ -158,7 +158,7 @@ pub fn weave<T: Send, R: Send, L: Loom<T>>(
                 Ok(None)
             };
             for index in started.drain(..) {
-                next.extend(step(&mut lanes, loom, index)?.map(Reverse));
+                next.extend(step(&mut lanes, consumer, index)?.map(Reverse));
             }
             let until_ns = waiting.last().map(|(due_ns, _)| *due_ns);
             while let Some(mut first) = next.peek_mut() {
@@ -168,8 +168,8 @@ pub fn weave<T: Send, R: Send, L: Loom<T>>(
                 if until_ns.is_some_and(|until_ns| until_ns <= now_ns) {
                     break;
                 }
-                loom.take(index, rank, batch, *at)?;
-                match step(&mut lanes, loom, index)? {
+                consumer.take(index, rank, batch, *at)?;
+                match step(&mut lanes, consumer, index)? {
                     Some(later) => *first = Reverse(later),
                     None => drop(PeekMut::pop(first)),
                 }

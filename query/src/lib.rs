@@ -1,0 +1,20 @@
+//! From objects and capture files to answers. It uses blocking I/O and threads, and no actors.
+//!
+//! [`Inputs`] finds recordings and walks along each, and [`report::Survey`] says what is missing
+//! from them and whose fault that was. `examples/report.rs` shows both.
+#![forbid(unsafe_code)]
+
+mod inputs;
+pub mod interleave;
+mod open;
+mod problems;
+pub mod report;
+#[cfg(feature = "rows")]
+mod unit;
+pub mod venue;
+
+pub use inputs::{Inputs, Scope, declared_around};
+pub use open::{Opened, open};
+pub use problems::{Monitor, Problems, Progress};
+#[cfg(feature = "rows")]
+pub use unit::{Totals, Unit, UnitNames};

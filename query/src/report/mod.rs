@@ -1,0 +1,13 @@
+//! What arrived at each vantage, what did not, and whose fault that was.
+
+mod plan;
+mod reading;
+mod rulings;
+mod silences;
+mod spill;
+mod survey;
+
+pub use reading::{Instance, Reading, Span, hull};
+pub use rulings::{BINS, Count, GapSummary, Ruled, share};
+pub use silences::{PATHS_DIFFER_NS, Silence};
+pub use survey::{Part, Survey, Vantage};
