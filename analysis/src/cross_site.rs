@@ -166,6 +166,11 @@ struct Witness {
     seqs: (u64, u64),
 }
 
+/// `fra` and `FRA` are one place, which cannot bear itself out.
+fn is_same_site(a: &str, b: &str) -> bool {
+    a.eq_ignore_ascii_case(b)
+}
+
 /// Where each vantage is, and on which days it recorded what.
 #[derive(Clone, Debug, Default)]
 pub struct Sites {
@@ -202,7 +207,7 @@ impl Sites {
         let recent = known.filter(|(_, day)| day.abs_diff(gap.before_ts.0 / DAY_NS) <= 1);
         let mut sites = Vec::new();
         let names = recent.map(|(other, _)| &self.names[*other]);
-        merge(&mut sites, names.filter(|other| **other != self.names[vantage]));
+        merge(&mut sites, names.filter(|other| !is_same_site(other, &self.names[vantage])));
         sites
     }
 }
@@ -234,7 +239,7 @@ impl<'a> Hearing<'a> {
 
     /// A second recorder at one site is no proof that a number was never sent.
     pub fn wants_gaps_of(&self, vantage: usize) -> bool {
-        self.sites.names[vantage] != self.sites.names[self.vantage]
+        !is_same_site(&self.sites.names[vantage], &self.sites.names[self.vantage])
     }
 
     pub fn hear_gaps(&mut self, vantage: usize, gaps: &[GapRow]) {
@@ -316,7 +321,8 @@ fn split<'a>(
         }
         let missing_to = edges.peek().map_or(gap.missing_to, |(seq, ..)| seq - 1);
         let holders = || active.iter().filter(|it| it.held).map(|it| it.vantage);
-        let has_spoken = |site: &&Arc<str>| active.iter().any(|it| sites[it.vantage] == **site);
+        let has_spoken =
+            |site: &&Arc<str>| active.iter().any(|it| is_same_site(&sites[it.vantage], site));
         let withholding = other_sites.iter().copied().filter(|site| !has_spoken(site));
         let reason = match holders().any(|holder| holder != vantage) {
             _ if !gap.clean => gap.reason,

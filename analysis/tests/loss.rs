@@ -156,3 +156,58 @@ fn caps_that_were_hit_show_in_the_rows() {
         (INSTANCES_MAX, 10)
     );
 }
+
+#[test]
+fn a_stray_on_a_slow_feed_is_never_a_clean_gap() {
+    for (step_millis, stray) in [(500, 1 << 28), (2000, 1 << 28), (4900, 900_000), (500, 600)] {
+        let mut tape = Tape::new(step_millis * MILLISECOND);
+        tape.play((0..100).chain([stray]).chain(100..150).chain(151..200));
+        assert_eq!(tape.finish().0, [(150, 150, Reason::SingleSite)], "{step_millis}");
+    }
+    // It is too near to be known for a stray, nothing follows in time, or the input ends.
+    for (step_millis, stray, after) in [(500, 150, 20), (20_000, 1 << 28, 100), (1, 1 << 28, 0)] {
+        let mut tape = Tape::new(step_millis * MILLISECOND);
+        tape.play((0..100).chain([stray]).chain(100..100 + after));
+        let reasons: Vec<_> = tape.finish().0.iter().map(|it| it.2).collect();
+        assert_eq!(reasons, [Reason::UncertainSeries], "{step_millis}");
+    }
+}
+
+#[test]
+fn a_long_gap_that_the_numbers_go_on_from_is_clean() {
+    let mut tape = Tape::new(2 * SECOND);
+    tape.play((0..100).chain(900_000..900_002));
+    assert_eq!(tape.finish().0, [(100, 899_999, Reason::SingleSite)]);
+}
+
+#[test]
+fn the_distance_between_two_counters_that_take_turns_is_no_clean_gap() {
+    for offsets in [[0, 1_000_000], [1_000_000, 0]] {
+        let mut tape = Tape::new(MILLISECOND);
+        tape.play((0..10_000).flat_map(|nth| offsets.map(|it| it + nth)));
+        let (gaps, _) = tape.finish();
+        assert!(gaps.iter().all(|it| it.2 == Reason::UncertainSeries), "{gaps:?}");
+    }
+}
+
+#[test]
+fn a_late_arrival_is_held_however_many_gaps_have_closed_since() {
+    let mut tape = Tape::new(MILLISECOND);
+    tape.play((0..2000).filter(|seq| seq % 2 == 0).chain(2000..9000));
+    tape.arrive(PortRole::Mktdata, 1, 0);
+    let (gaps, findings) = tape.finish();
+    assert_eq!((gaps.len(), findings.coverage[0].late_count), (1000, 1));
+    assert!(findings.runs.iter().any(|it| (it.first_seq, it.last_seq) == (1, 1)));
+}
+
+#[test]
+fn a_shared_counter_is_recognised_though_the_other_ports_first_number_is_out_of_order() {
+    for order in [[11, 10, 12], [10, 12, 11]] {
+        let mut tape = Tape::new(MILLISECOND);
+        for seq in (0..10).chain(order).chain(13..9000) {
+            let role = if seq == 11 { PortRole::Refdata } else { PortRole::Mktdata };
+            tape.arrive(role, seq, SECOND + seq);
+        }
+        assert_eq!(tape.finish().0, [], "{order:?}");
+    }
+}

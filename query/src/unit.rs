@@ -31,9 +31,17 @@ impl UnitNames {
     }
 
     pub fn object(&self, input: &Input) -> String {
+        let (start_ns, segment_seq) = input.order();
         match input.stem() {
             Some(stem) => self.part(stem),
-            None => self.part(format_args!("{}-{}", input.order().0, input.order().1)),
+            None if input.section.identity.is_none() => {
+                self.part(format_args!("{start_ns}-{segment_seq}"))
+            }
+            // Nothing in two excerpts of one recording need tell them apart.
+            None => {
+                let path = input.path.canonicalize().unwrap_or_else(|_| input.path.clone());
+                self.part(hex::encode(&Sha256::digest(path.as_os_str().as_encoded_bytes())[..8]))
+            }
         }
     }
 

@@ -56,7 +56,7 @@ INNER JOIN (
 WHERE w.first_seq <= g.missing_to AND g.missing_from <= w.last_seq
     AND w.sent[1] <= g.sent[2] AND g.sent[1] <= w.sent[2]
     AND w.received[1] - 60000000000 <= g.received[2] AND g.received[1] - 60000000000 <= w.received[2]
-    AND (w.says = 'held' OR w.site != g.site);
+    AND (w.says = 'held' OR lower(w.site) != lower(g.site));
 
 -- The send times of each gap's ends, from the datagram rows of those who hold them.
 CREATE VIEW recorder.gap_sent_elsewhere AS
@@ -134,7 +134,7 @@ WITH
             arrayMap(it -> (it.2, it.3), arrayFilter(it -> it.1 = 'h' AND (it.2 != site OR it.3 != recorder), said)) AS holders,
             arrayMap(it -> it.2, arrayFilter(it -> it.1 = 'a', said)) AS absent,
             arrayMap(it -> (it.2, it.3), arrayFilter(it -> it.1 = 'u', said)) AS unsure,
-            arrayFilter(other -> other != site AND NOT arrayExists(it -> it.1 != 'u' AND it.2 = other, said), sites) AS withholding,
+            arrayFilter(other -> lower(other) != lower(site) AND NOT arrayExists(it -> it.1 != 'u' AND lower(it.2) = lower(other), said), sites) AS withholding,
             multiIf(
                 reason = 'interface_overruns' AND is_contested, 'interface_drops',
                 clean = 0, toString(reason),
@@ -222,7 +222,7 @@ SELECT g.site AS site, g.recorder AS recorder, g.source_addr AS source_addr, g.c
     w.last_seq - w.first_seq < 1048576 AS expansion_complete,
     w.other_site AS other_site, w.other_recorder AS other_recorder,
     multiIf(w.says = 'absent', 1, w.says = 'unsure', 0, NULL) AS other_overflow_free,
-    w.says != 'held' AS missed, w.other_site != g.site AS independent, w.says = 'held' AS held,
+    w.says != 'held' AS missed, lower(w.other_site) != lower(g.site) AS independent, w.says = 'held' AS held,
     w.says = 'absent' AS absence_admissible
 FROM recorder.gap_keyed AS g
 INNER JOIN recorder.gap_witness AS w ON g.gap_id = w.gap_id;

@@ -96,6 +96,13 @@ pub struct Chain {
     pub recovered: bool,
 }
 
+impl Chain {
+    /// Whether nothing lies between the segment `last` and this one.
+    pub fn follows(&self, last: Option<&SegmentId>) -> bool {
+        self.predecessor.as_ref() == last && last.is_some_and(|it| it.run_id == self.id.run_id)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]

@@ -144,6 +144,9 @@ pub struct Traffic {
     /// The ones being filled, with their starts.
     millisecond: (u64, Cell),
     second: (u64, Cell),
+    /// The starts of the millisecond that was filled last, and of the greatest.
+    last_millisecond_ns: u64,
+    greatest_millisecond_ns: u64,
 }
 
 impl Traffic {
@@ -186,6 +189,14 @@ impl Traffic {
         self.roll(0);
     }
 
+    /// When listening ended, given the greatest time that the input speaks of. That is earlier if
+    /// the clock stepped back and had not caught up.
+    pub fn listened_until_ns(&self, greatest_ns: u64) -> u64 {
+        let is_an_arrival = greatest_ns.wrapping_sub(self.greatest_millisecond_ns) < MILLISECOND;
+        let has_stepped_back = self.last_millisecond_ns < self.greatest_millisecond_ns;
+        if is_an_arrival && has_stepped_back { self.last_millisecond_ns } else { greatest_ns }
+    }
+
     pub fn presence(&self, stream: &Stream) -> Option<&Presence> {
         self.index.get(stream).map(|index| &self.instances[*index])
     }
@@ -221,6 +232,8 @@ impl Traffic {
         if cell.datagrams == 0 {
             return;
         }
+        self.last_millisecond_ns = at_ns;
+        self.greatest_millisecond_ns = self.greatest_millisecond_ns.max(at_ns);
         if at_ns.wrapping_sub(self.second.0) >= SECOND {
             self.second = (at_ns - at_ns % SECOND, Cell::default());
         }

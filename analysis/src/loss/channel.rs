@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use dz_schemas::{CoverageRow, EraRow, GapRow, Reason, RunRow, Time};
-use dz_wire::{DropScope, PortRole};
+use dz_wire::{DropScope, Header, PortRole};
 use serde::{Deserialize, Serialize};
 
 use super::Findings;
@@ -75,14 +75,19 @@ impl Channel {
     }
 
     /// Weighs an arrival on another port than the latest.
-    pub fn changed_port(&mut self, port: usize, seq: u64, reset_count: u8) {
+    pub fn changed_port(&mut self, port: usize, header: Header<'_>) {
+        let (seq, reset_count) = (header.sequence(), header.reset_count());
         let (_, latest_seq, latest_reset) = self.latest;
-        let own = self.ports[port].series.eras.last().filter(|era| era.reset_count == reset_count);
+        let is_current = |era: &&Era| era.reset_count == reset_count;
+        let own = self.ports[port].series.eras.last().filter(is_current);
+        let joint = self.joint.as_ref().and_then(|it| it.eras.last()).filter(is_current);
         let weight = match seq.checked_sub(latest_seq) {
             _ if reset_count != latest_reset => 0,
             Some(1) => 1,
             // It counts only if this port's own numbers stepped over the other's.
             Some(2..) => own.is_some_and(|era| era.high.seq < latest_seq).into(),
+            // Out of order, into the very place that the ports left for it: a step in and one out.
+            None if joint.is_some_and(|era| era.awaits(seq, header.send_ns())) => 2,
             _ => -4,
         };
         self.score = (self.score + weight).clamp(2 * SEPARATE_FROM, 64);
@@ -207,8 +212,8 @@ impl Channel {
         let (ChannelKey { source_addr, group_addr, channel_id }, port) =
             (self.key, self.port(which));
         // Below the first arrival, the numbers may have come before anyone was listening.
-        let uncertain =
-            self.score == SHARED_FROM - 1 || (hole.after.seq <= era.anchor.seq && !era.certain);
+        let precedes_watch = hole.after.seq <= era.anchor.seq && !era.certain;
+        let uncertain = precedes_watch || self.score == SHARED_FROM - 1 || era.doubts(hole);
         let reason = match ruling.reason {
             Reason::SingleSite | Reason::InterfaceOverruns if uncertain => Reason::UncertainSeries,
             reason => reason,

@@ -2,10 +2,13 @@
 
 use std::collections::VecDeque;
 
+use dz_wire::sequence::WINDOW;
 use serde::{Deserialize, Serialize};
 
-/// Closed gaps that are remembered, to tell a late arrival from a duplicate.
+/// Closed gaps that are remembered apart, to tell a late arrival from a duplicate.
 const CLOSED_MAX: usize = 256;
+/// Another counter's number does not fall into so short a hole by chance.
+const SHORT_HOLE_MAX: u64 = 8;
 
 /// One arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,12 +143,17 @@ impl Era {
         self.closed.remove(at);
         let rests = [(seq + 1, to), (from, seq - 1)];
         rests.into_iter().filter(|(from, to)| from <= to).for_each(|it| self.closed.insert(at, it));
-        self.forget_closed();
+        self.bound_closed();
         Fit::Late
     }
 
-    fn forget_closed(&mut self) {
-        self.closed.drain(..self.closed.len().saturating_sub(CLOSED_MAX));
+    /// Joins the oldest. A duplicate between them then counts as late, which blames nobody, whereas
+    /// a late arrival that passed for a duplicate would stay missing.
+    fn bound_closed(&mut self) {
+        if self.closed.len() > CLOSED_MAX {
+            self.closed[1].0 = self.closed[0].0;
+            self.closed.pop_front();
+        }
     }
 
     /// Closes the oldest hole. Also gives the run that ends at it, unless that has a row.
@@ -154,7 +162,7 @@ impl Era {
         let hole = self.holes.pop_front()?;
         self.run_from = (hole.after, false);
         self.closed.push_back((hole.before.seq + 1, hole.after.seq - 1));
-        self.forget_closed();
+        self.bound_closed();
         Some((hole, run))
     }
 
@@ -165,15 +173,39 @@ impl Era {
         (!listed || last.seq > first.seq).then_some((first, last))
     }
 
-    /// If the highest number alone made the newest hole, and `seq` carries on from before it, then
-    /// that number was a stray. Forgets it.
-    pub fn forget_stray(&mut self, seq: u64) -> bool {
-        let resumes = |hole: &mut Hole| {
-            hole.after == self.high
-                && (1..=dz_wire::sequence::WINDOW).contains(&seq.wrapping_sub(hole.before.seq))
-                && hole.after.seq.saturating_sub(seq) >= dz_wire::sequence::WINDOW
-        };
-        self.holes.pop_back_if(resumes).map(|hole| self.high = hole.before).is_some()
+    /// Whether the number after `hole` may be a stray, or another counter's.
+    pub fn doubts(&self, hole: &Hole) -> bool {
+        let Hole { before, after, .. } = hole;
+        let lower_went_on = before.position > after.position && before.send_ns > after.send_ns;
+        lower_went_on || (*after == self.high && hole.count() >= WINDOW)
+    }
+
+    /// Whether `seq` belongs in a short hole, by its send time as well as by its number.
+    pub fn awaits(&self, seq: u64, send_ns: u64) -> bool {
+        let at = self.holes.partition_point(|hole| hole.after.seq <= seq);
+        self.holes.get(at).is_some_and(|hole @ Hole { before, after, .. }| {
+            let was_sent_within = (before.send_ns..after.send_ns).contains(&send_ns);
+            before.seq < seq && was_sent_within && hole.count() <= SHORT_HOLE_MAX
+        })
+    }
+
+    /// The newest hole, if the highest number alone made it and `mark` carries on from before it.
+    /// That number was then a stray.
+    pub fn made_by_stray(&self, mark: Mark) -> Option<Hole> {
+        self.holes.back().copied().filter(|&Hole { before, after, .. }| {
+            let resumes = (1..=WINDOW).contains(&mark.seq.wrapping_sub(before.seq));
+            // With no send time to go by, only distance tells a stray from disorder.
+            let least_behind = if mark.send_ns > after.send_ns { 1 } else { WINDOW };
+            after == self.high && resumes && after.seq.saturating_sub(mark.seq) >= least_behind
+        })
+    }
+
+    /// True if `mark` shows that the highest number was a stray.
+    pub fn forget_stray(&mut self, mark: Mark) -> bool {
+        let Some(hole) = self.made_by_stray(mark) else { return false };
+        self.holes.pop_back();
+        self.high = hole.before;
+        true
     }
 }
 

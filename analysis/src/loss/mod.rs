@@ -55,9 +55,7 @@ pub struct Opening {
 impl Opening {
     /// Whether nothing lies between the object `last` and this one.
     pub fn follows(&self, last: Option<&SegmentId>) -> bool {
-        self.chain.as_ref().is_none_or(|Chain { id, predecessor, .. }| {
-            predecessor.as_ref() == last && last.is_some_and(|it| it.run_id == id.run_id)
-        })
+        self.chain.as_ref().is_none_or(|chain| chain.follows(last))
     }
 }
 
@@ -338,7 +336,7 @@ impl LossFold {
             None => return None,
         };
         if port != channel.latest.0 {
-            channel.changed_port(port, header.sequence(), header.reset_count());
+            channel.changed_port(port, header);
         }
         Some(port)
     }

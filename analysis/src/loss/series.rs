@@ -168,7 +168,12 @@ impl Series {
     }
 
     pub fn suspects_due(&self, now_ns: u64) -> bool {
-        self.has_suspects() && is_due(self.suspects.1, now_ns)
+        let Some((first, era)) = self.suspects.0.first().zip(self.eras.last()) else {
+            return false;
+        };
+        // A stray must be known for one before its hole becomes a gap.
+        let since_ns = era.made_by_stray(*first).map_or(self.suspects.1, |hole| hole.opened_ns);
+        is_due(since_ns, now_ns)
     }
 
     pub fn has_suspects(&self) -> bool {
@@ -178,15 +183,18 @@ impl Series {
     /// The old numbers have not resumed, so the suspects are a new era if they look like one.
     pub fn settle(&mut self, at: Moment, events: &mut Vec<Event>) {
         let suspects = &self.suspects.0;
+        let era = self.eras.last_mut().expect("suspects follow an era");
+        if suspects[0].send_ns > era.high.send_ns && era.forget_stray(suspects[0]) {
+            return self.dismiss(at, events);
+        }
         let rises = |pair: &&[Mark]| (1..=WINDOW).contains(&pair[1].seq.wrapping_sub(pair[0].seq));
         let rising = suspects.windows(2).filter(rises).count();
         if rising == 0 || 2 * rising < suspects.len() - 1 {
             return self.dismiss(at, events);
         }
         let suspects = std::mem::take(&mut self.suspects.0);
-        let era = self.eras.last_mut().expect("suspects follow an era");
         let (reset_count, mut rest) = (era.reset_count, &suspects[..]);
-        if !era.forget_stray(suspects[0].seq) {
+        if !era.forget_stray(suspects[0]) {
             self.open(reset_count, suspects[0], at, events);
             rest = &suspects[1..];
         }

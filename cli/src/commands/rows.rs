@@ -85,13 +85,18 @@ impl Args {
         deriver.set_market_data(
             self.market_data.then_some(MarketData { magic: None, snapshot_levels }),
         );
+        let mut tail = names.tail();
         self.inputs.read(recording, problems, |input, opened| {
-            let mut unit = Unit::new(files, &names.object(input), &drop);
+            let name = names.object(input);
+            // An object's successor makes its tail obsolete. Another excerpt does not.
+            let is_excerpt = input.stem().is_none() && input.section.identity.is_some();
+            tail = if is_excerpt { format!("{name}-tail") } else { names.tail() };
+            let mut unit = Unit::new(files, &name, &drop);
             let read = unit.derive(&mut deriver, opened);
             totals.add(&unit.finish()?);
             Ok(read?)
         })?;
-        let mut unit = Unit::new(files, &names.tail(), &drop);
+        let mut unit = Unit::new(files, &tail, &drop);
         unit.derive_tail(&mut deriver);
         totals.add(&unit.finish()?);
         Ok(totals)

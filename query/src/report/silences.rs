@@ -48,7 +48,7 @@ impl Survey {
                 others.find(|(_, span)| during(*span)).map(|(other, _)| *other)
             };
             for it in &traffic.instances {
-                for silent in it.silences(span.1) {
+                for silent in it.silences(traffic.listened_until_ns(span.1)) {
                     // After the last arrival no gap can show, however much was sent.
                     let went_on = |other: Span| {
                         silent.0 == it.last_ns && overlap_ns(other, silent) > PATHS_DIFFER_NS

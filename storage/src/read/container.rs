@@ -3,7 +3,9 @@
 use std::ops::RangeInclusive;
 
 use dz_wire::packet::{Inspection, Link};
-use dz_wire::{Cause, DropScope, Ending, Loss, Note, PortRole, SECOND, Section, StampKind};
+use dz_wire::{
+    Cause, DropScope, Ending, Loss, Note, PortRole, SECOND, Section, SegmentId, StampKind,
+};
 
 use super::{Packet, PacketObserver};
 use crate::pcapng::*;
@@ -77,6 +79,10 @@ pub(super) struct Container {
     format: Format,
     interfaces: Vec<Interface>,
     open: Option<Open>,
+    /// The latest section that was an object.
+    last_segment: Option<SegmentId>,
+    /// Objects were joined into one file, and some are missing before the next packet.
+    chain_is_broken: bool,
     /// The recordings of the latest excerpt that had several.
     pub members: Vec<Section>,
     pub selected: Option<u32>,
@@ -116,6 +122,10 @@ impl Container {
     fn begin_section(&mut self, section: &Section, to: &mut impl PacketObserver) -> &mut Open {
         self.end_section(Ending::Whole, to);
         self.interfaces.clear();
+        if let Some(chain) = &section.chain {
+            let last = self.last_segment.replace(chain.id.clone());
+            self.chain_is_broken |= self.packets > 0 && !chain.follows(last.as_ref());
+        }
         to.begin(section);
         self.open.insert(Open {
             is_object: section.chain.is_some(),
@@ -222,6 +232,10 @@ impl Container {
         };
         if !view.options.is_empty() {
             self.packet_options(&mut packet, view.options, order, to);
+        }
+        if self.chain_is_broken {
+            self.chain_is_broken = false;
+            to.note(&Note::Loss { ring: 0, loss: Loss::blind(self.latest_ns, packet.recv_ns) });
         }
         self.latest_ns = packet.recv_ns;
         self.packets += 1;

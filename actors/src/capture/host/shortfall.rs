@@ -71,8 +71,13 @@ impl Shortfall {
     /// Takes the oldest rise as far as every later reading bears it out.
     pub fn confirm(&mut self, cause: Cause) -> Option<Loss> {
         let lasting = self.raised.iter().map(|(difference, _)| *difference).min()?;
+        // What a reading shows may only have been queued, and others dropped as the queue drained.
+        let pairs = self.raised.iter().zip(self.raised.iter().skip(1));
+        let mut falls = pairs.filter(|(earlier, later)| earlier.0 > lasting && later.0 == lasting);
+        let drained_ns = falls.next_back().map(|(_, (_, at_ns))| *at_ns);
         let (_, at_ns) = self.raised.pop_front()?;
-        let loss = Loss::counted(cause, (lasting - self.declared) as u64, self.settled_ns, at_ns);
+        let (count, to_ns) = ((lasting - self.declared) as u64, drained_ns.unwrap_or(at_ns));
+        let loss = Loss::counted(cause, count, self.settled_ns, to_ns);
         (self.declared, self.settled_ns) = (lasting, at_ns);
         while let Some((_, at_ns)) = self.raised.front().copied() {
             // A later reading that is no higher leaves no room for a loss before it.
@@ -102,9 +107,9 @@ mod tests {
     }
 
     #[test]
-    fn a_queue_that_drains_is_no_loss_and_a_lasting_rise_is_placed_at_its_start() {
+    fn a_queue_that_drains_is_no_loss_and_a_lasting_rise_spans_the_queue() {
         assert_eq!(losses(&[7, 90, 400, 30, 8, 7]), (vec![], 5));
-        assert_eq!(losses(&[7, 7, 10, 50, 10, 10, 10]), (vec![(3, 1, 2)], 6));
+        assert_eq!(losses(&[7, 7, 10, 50, 10, 10, 10]), (vec![(3, 1, 4)], 6));
         assert_eq!(losses(&[7, 7, 10, 10]), (vec![], 1), "it is not settled yet");
     }
 
@@ -119,6 +124,32 @@ mod tests {
             let expected = (0..).zip(&lost).filter(|(_, it)| **it > 0);
             let expected: Vec<_> = expected.map(|(at, count)| (*count, at, at + 1)).collect();
             assert_eq!(losses(&readings), (expected, lost.len() as u64), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn behind_a_queue_each_drop_is_within_a_loss_or_a_time_that_proves_nothing() {
+        for seed in 0..2000 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut shortfall = Shortfall::new(0, || Ok(0)).unwrap();
+            let (mut lost, mut unexplained) = (0, Vec::new());
+            let busy_until_ns = rng.u64(2..20);
+            for now_ns in 1..40 {
+                let is_busy = now_ns < busy_until_ns;
+                if now_ns <= busy_until_ns && rng.bool() {
+                    lost += rng.i64(1..1_000_000);
+                    unexplained.push(now_ns);
+                }
+                let difference = lost + if is_busy { rng.i64(0..3_000_000) } else { 0 };
+                let settled_ns = shortfall.settled_ns;
+                let explained = match shortfall.read(Cause::Host, now_ns, || Ok(difference)) {
+                    Ok(Change::Lost(loss)) => loss.from_ns + 1..=loss.to_ns,
+                    Ok(Change::Surplus) => settled_ns + 1..=now_ns,
+                    _ => continue,
+                };
+                unexplained.retain(|it| !explained.contains(it));
+            }
+            assert!(unexplained.is_empty(), "seed {seed}: {unexplained:?}");
         }
     }
 

@@ -4,6 +4,7 @@ mod extract;
 mod live;
 mod page;
 mod report;
+mod sequences;
 
 use std::path::Path;
 

@@ -1,0 +1,86 @@
+//! Inputs that could pass for something else: joined objects, excerpts, a site's two spellings.
+
+use serde_json::json;
+
+use super::*;
+
+fn without(lost: std::ops::Range<usize>) -> impl Fn(usize) -> Fate {
+    move |nth| if lost.contains(&nth) { Fate::Lost } else { Fate::Arrives(0) }
+}
+
+#[test]
+fn objects_joined_into_one_file_are_blind_where_one_is_missing() {
+    let (rig, sent) = (Rig::offline(), publish(3000, 10 * MILLISECOND, &[]));
+    for site in ["ams", "fra"] {
+        record(&rig, (site, site), (&sent, 200), without(2500..2501));
+        rig.sh(&format!("rm {site}/{}-*", START_NS + 14 * SECOND));
+        rig.sh(&format!("cat {site}/*.zst > {site}.pcapng.zst"));
+    }
+    for inputs in ["ams fra", "ams.pcapng.zst fra.pcapng.zst"] {
+        let report = rig.run(&format!("report {inputs} --json")).ok().json();
+        let (evicted, skipped) = (json!([200, "blind"]), json!([1, "missed_everywhere"]));
+        assert_eq!(
+            columns(&report["gaps"], &["missing_count", "reason"]),
+            json!([evicted, evicted, skipped, skipped]),
+            "{inputs}"
+        );
+        let blind = json!([START_NS + 13_990 * MILLISECOND, START_NS + 16 * SECOND]);
+        assert_eq!(columns(&report["blind"], &["from_ns", "to_ns"]), json!([blind, blind]));
+    }
+}
+
+#[test]
+fn a_site_that_is_spelt_in_two_ways_is_one_site() {
+    let (rig, sent) = (Rig::offline(), publish(3000, 10 * MILLISECOND, &[]));
+    let sites = [("a", "fra"), ("b", "FRA")];
+    sites.into_iter().for_each(|it| record(&rig, it, (&sent, 200), without(1000..1005)));
+    let report = rig.run("report a b --json").ok().json();
+    assert_eq!(columns(&report["gaps"], &["reason"]), json!([["single_site"], ["single_site"]]));
+
+    #[cfg(feature = "rows")]
+    if let Some(store) = crate::rig::store::Store::with_schema(&rig) {
+        for (dir, site) in sites {
+            let recorder = ObjectHeader::synthetic(site).identity.recorder;
+            let file = format!(
+                "[loader]\nsite = {site:?}\nrecorder = {recorder:?}\nobjects_dir = {dir:?}\n\
+                 ledger = \"{dir}.jsonl\"\n[metrics]\nlisten_addr = \"127.0.0.1:0\"\n{}",
+                store.table(&store.endpoint)
+            );
+            rig.write("loader.toml", file);
+            let mut loader = rig.command(crate::rig::store::LOADER, "--config loader.toml --once");
+            Ran::of(&mut loader).ok();
+        }
+        let reasons = store.query("SELECT reason FROM db.sequence_gap_cross_site");
+        assert_eq!(reasons, "single_site\nsingle_site");
+    }
+}
+
+#[test]
+fn a_clock_that_steps_back_makes_no_silence() {
+    let Some(file) = shared("faults/files/clock-stepped.pcap") else { return };
+    let report = Rig::offline().run(&format!("report {} --json", file.display())).ok().json();
+    assert_eq!((report["gaps"].as_array().unwrap().len(), &report["silences"]), (1, &json!([])));
+}
+
+#[cfg(feature = "rows")]
+#[test]
+fn two_excerpts_of_one_recording_each_keep_their_rows() {
+    let (rig, sent) = (Rig::offline(), publish(3000, 10 * MILLISECOND, &[]));
+    record(&rig, ("ams", "ams"), (&sent, 3000), |nth| {
+        if nth % 1000 == 50 { Fate::Lost } else { Fate::Arrives(0) }
+    });
+    for (name, from_ns) in [("a", START_NS), ("b", START_NS + 10 * SECOND)] {
+        let window = format!("--from {from_ns} --to {}", from_ns + SECOND);
+        rig.run(&format!("extract ams {window} -o {name}.pcapng")).ok();
+    }
+    let count = |table: &str| -> usize {
+        let files = rig.path(table).read_dir().unwrap();
+        files.map(|it| std::fs::read_to_string(it.unwrap().path()).unwrap().lines().count()).sum()
+    };
+    for name in ["a", "b", "a"] {
+        rig.run(&format!("rows {name}.pcapng --format jsonl --out apart")).ok();
+    }
+    rig.run("rows a.pcapng b.pcapng --format jsonl --out together").ok();
+    let tables = ["apart/datagram", "together/datagram", "apart/sequence_gap"];
+    assert_eq!(tables.map(count), [198, 198, 2]);
+}
