@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use dz_analysis::incident::{Schedule, Spread};
+use dz_analysis::incident::{Distribution, Schedule};
 use dz_wire::Datagram;
 
 use crate::capture::Device;
@@ -25,7 +25,7 @@ pub struct Replayed {
     /// From the first datagram's turn until the last was with the device.
     pub elapsed_ns: u64,
     /// How long after its time each was with the device. Empty at top speed.
-    pub lateness: Spread,
+    pub lateness: Distribution,
 }
 
 /// `W` waits for up to the given time, and returns true if the replay should stop.

@@ -212,8 +212,8 @@ impl Sites {
     }
 }
 
-/// Some of one vantage's gaps, and whatever bears on them. It keeps nothing else that it hears.
-pub struct Hearing<'a> {
+/// Some of one vantage's gaps, and whatever bears on them. It keeps nothing else that it is given.
+pub struct Comparison<'a> {
     sites: &'a Sites,
     vantage: usize,
     gaps: HashMap<Series, Intervals>,
@@ -221,7 +221,7 @@ pub struct Hearing<'a> {
     witnesses: Vec<Vec<Witness>>,
 }
 
-impl<'a> Hearing<'a> {
+impl<'a> Comparison<'a> {
     pub fn new(sites: &'a Sites, vantage: usize, gaps: &[GapRow]) -> Self {
         let mut by_series = HashMap::<_, Vec<_>>::default();
         for (index, gap) in gaps.iter().enumerate() {
@@ -233,8 +233,8 @@ impl<'a> Hearing<'a> {
         Self { sites, vantage, gaps, witnesses }
     }
 
-    pub fn hear_runs(&mut self, vantage: usize, runs: &[RunRow]) {
-        runs.iter().for_each(|run| self.hear(vantage, true, run));
+    pub fn add_runs(&mut self, vantage: usize, runs: &[RunRow]) {
+        runs.iter().for_each(|run| self.add(vantage, true, run));
     }
 
     /// A second recorder at one site is no proof that a number was never sent.
@@ -242,14 +242,12 @@ impl<'a> Hearing<'a> {
         !is_same_site(&self.sites.names[vantage], &self.sites.names[self.vantage])
     }
 
-    pub fn hear_gaps(&mut self, vantage: usize, gaps: &[GapRow]) {
+    pub fn add_gaps(&mut self, vantage: usize, gaps: &[GapRow]) {
         let wanted = self.wants_gaps_of(vantage);
-        gaps.iter()
-            .filter(|gap| gap.clean && wanted)
-            .for_each(|gap| self.hear(vantage, false, gap));
+        gaps.iter().filter(|gap| gap.clean && wanted).for_each(|gap| self.add(vantage, false, gap));
     }
 
-    fn hear(&mut self, vantage: usize, held: bool, row: &impl Numbered) {
+    fn add(&mut self, vantage: usize, held: bool, row: &impl Numbered) {
         let Some(gaps) = self.gaps.get(&row.series()) else { return };
         let (witness, times) = (Witness { vantage, held, seqs: row.seqs() }, row.times());
         gaps.search(0..gaps.intervals.len(), witness.seqs, &mut |gap| {
@@ -283,12 +281,12 @@ pub fn compare(vantages: &[Vantage]) -> Vec<Piece<'_>> {
     sites.rivals = Rivals::from_iter([claims]);
     let mut pieces = Vec::new();
     for (vantage, Vantage { findings: Findings { gaps, .. }, .. }) in vantages.iter().enumerate() {
-        let mut hearing = Hearing::new(&sites, vantage, gaps);
+        let mut comparison = Comparison::new(&sites, vantage, gaps);
         for (other, Vantage { findings, .. }) in vantages.iter().enumerate() {
-            hearing.hear_runs(other, &findings.runs);
-            hearing.hear_gaps(other, &findings.gaps);
+            comparison.add_runs(other, &findings.runs);
+            comparison.add_gaps(other, &findings.gaps);
         }
-        gaps.iter().enumerate().for_each(|(index, gap)| hearing.rule(index, gap, &mut pieces));
+        gaps.iter().enumerate().for_each(|(index, gap)| comparison.rule(index, gap, &mut pieces));
     }
     pieces
 }

@@ -23,6 +23,7 @@
 
 mod archive;
 mod comment;
+mod contents;
 pub mod durable;
 pub mod excerpt;
 mod header;
@@ -35,7 +36,6 @@ pub mod pcapng;
 mod read;
 pub mod spool;
 pub mod staging;
-mod tally;
 mod time;
 pub mod venue;
 mod verify;

@@ -6,8 +6,8 @@ use dz_wire::packet::{Inspection, Udp};
 use dz_wire::{Cause, Chain, Datagram, DropScope, Loss, Note, PortRole, StampKind};
 
 use crate::comment::push_note;
+use crate::contents::Contents;
 use crate::pcapng::*;
-use crate::tally::Tally;
 use crate::{FORMAT_VERSION, Manifest, ObjectHeader, Stem};
 
 /// The zstd level used while compression keeps up.
@@ -37,7 +37,7 @@ pub struct ObjectWriter<W> {
     out: W,
     header: ObjectHeader,
     chain: Chain,
-    tally: Tally,
+    contents: Contents,
     /// Declared drops that no packet has carried yet: by role, then for any role.
     owed: [u64; 4],
     latest_ns: Option<u64>,
@@ -49,8 +49,9 @@ impl<W: Write> ObjectWriter<W> {
     pub fn new(out: W, header: ObjectHeader, chain: Chain) -> io::Result<Self> {
         let mut scratch = Vec::new();
         header.push_to(&mut scratch, Some(&chain));
-        let (tally, owed, latest_ns) = Default::default();
-        let mut writer = Self { out, header, chain, tally, owed, latest_ns, written: 0, scratch };
+        let (contents, owed, latest_ns) = Default::default();
+        let mut writer =
+            Self { out, header, chain, contents, owed, latest_ns, written: 0, scratch };
         writer.flush_scratch()?;
         Ok(writer)
     }
@@ -92,7 +93,7 @@ impl<W: Write> ObjectWriter<W> {
         packet.drops_before = [role, 3].map(|at| std::mem::take(&mut self.owed[at])).iter().sum();
         packet.push_to(&mut self.scratch);
         let view = PacketView::new(&self.scratch, Order::Little).expect("just encoded");
-        self.tally.packet(role, packet.recv_ns, view.data, inspection(&self.header, &view));
+        self.contents.packet(role, packet.recv_ns, view.data, inspection(&self.header, &view));
         self.latest_ns = Some(packet.recv_ns);
         self.flush_scratch()
     }
@@ -105,7 +106,7 @@ impl<W: Write> ObjectWriter<W> {
             let view = PacketView::new(&blocks[at..end], Order::Little).expect("checked");
             let role = view.interface as usize;
             if self.owed[role] | self.owed[3] == 0 {
-                self.tally.packet(role, view.stamp, view.data, inspection(&self.header, &view));
+                self.contents.packet(role, view.stamp, view.data, inspection(&self.header, &view));
             } else {
                 self.put(&blocks[unwritten..at])?;
                 unwritten = end;
@@ -126,7 +127,7 @@ impl<W: Write> ObjectWriter<W> {
 
     pub fn note(&mut self, note: &Note) -> io::Result<()> {
         if let Note::Loss { loss, .. } = note {
-            self.tally.loss(loss);
+            self.contents.loss(loss);
             let owed = &mut self.owed[loss.role.map_or(3, |role| role as usize)];
             *owed = owed.saturating_add(loss.capture_drops());
         }
@@ -137,13 +138,13 @@ impl<W: Write> ObjectWriter<W> {
 
     /// Writes the statistics. The manifest still lacks the stored file's size and digest.
     pub fn finish(mut self) -> io::Result<(W, Manifest)> {
-        let noted_ns = self.tally.losses.iter().map(|loss| loss.to_ns).max().or(self.latest_ns);
+        let noted_ns = self.contents.losses.iter().map(|loss| loss.to_ns).max().or(self.latest_ns);
         let noted_ns = noted_ns.unwrap_or(0);
-        let (start_ns, end_ns) = self.tally.span.unwrap_or((noted_ns, noted_ns));
+        let (start_ns, end_ns) = self.contents.span.unwrap_or((noted_ns, noted_ns));
         self.push_statistics(end_ns);
         self.flush_scratch()?;
 
-        let Self { out, header, chain, tally, .. } = self;
+        let Self { out, header, chain, contents, .. } = self;
         let ObjectHeader { identity, feed, framing, roles_joined, watches_host } = header;
         let stem = Stem { start_ns, end_ns, segment_seq: chain.id.segment_seq };
         let manifest = Manifest {
@@ -158,16 +159,16 @@ impl<W: Write> ObjectWriter<W> {
             segment_seq: stem.segment_seq,
             start_ns,
             end_ns,
-            datagram_count: tally.packets.iter().sum(),
-            payload_byte_count: tally.payloads.bytes,
+            datagram_count: contents.packets.iter().sum(),
+            payload_byte_count: contents.payloads.bytes,
             byte_count: 0,
             sha256: String::new(),
-            instances: tally.payloads.instances(),
-            short_datagrams: tally.payloads.short,
-            instances_dropped: tally.payloads.unlisted,
-            capture_drop_total: tally.total(|loss| loss.cause.is_capture_drop()),
+            instances: contents.payloads.instances(),
+            short_datagrams: contents.payloads.short,
+            instances_dropped: contents.payloads.unlisted,
+            capture_drop_total: contents.total(|loss| loss.cause.is_capture_drop()),
             capture_drop_scope: framing.drop_scope(),
-            interface_drop_total: tally.total(|loss| loss.cause == Cause::Interface),
+            interface_drop_total: contents.total(|loss| loss.cause == Cause::Interface),
             roles_joined,
             link_headers: framing.link_headers(),
             link_header_exceptions: 0,
@@ -175,9 +176,9 @@ impl<W: Write> ObjectWriter<W> {
             run_id: chain.id.run_id,
             predecessor: chain.predecessor,
             recovered: chain.recovered,
-            losses: tally.losses,
+            losses: contents.losses,
             watches_host,
-            corrupt_datagrams: tally.corrupt,
+            corrupt_datagrams: contents.corrupt,
         };
         Ok((out, manifest))
     }
@@ -185,14 +186,15 @@ impl<W: Write> ObjectWriter<W> {
     fn push_statistics(&mut self, end_ns: u64) {
         let shared = self.header.framing.drop_scope() == DropScope::CaptureHandle;
         let joined = |role| self.header.roles_joined.iter().any(|joined| joined.role == role);
-        let used = |role: &PortRole| joined(*role) || self.tally.packets[*role as usize] > 0;
+        let used = |role: &PortRole| joined(*role) || self.contents.packets[*role as usize] > 0;
         for (nth, role) in PortRole::ALL.into_iter().filter(used).enumerate() {
             // What belongs to no one role goes on the first, so that the sums come out right.
             let is_mine = |loss: &Loss| loss.role.map_or(nth == 0, |lost_on| lost_on == role);
             let [received, os_drops, if_drops] = [
-                self.tally.packets[role as usize],
-                self.tally.total(|loss| loss.cause.is_capture_drop() && (shared || is_mine(loss))),
-                self.tally.total(|loss| loss.cause == Cause::Interface && nth == 0),
+                self.contents.packets[role as usize],
+                self.contents
+                    .total(|loss| loss.cause.is_capture_drop() && (shared || is_mine(loss))),
+                self.contents.total(|loss| loss.cause == Cause::Interface && nth == 0),
             ]
             .map(u64::to_le_bytes);
             let options = [

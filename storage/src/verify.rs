@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use dz_wire::{Cause, Ending, Flow, Note, Section};
 
+use crate::contents::Contents;
 use crate::inputs::manifest_of;
-use crate::tally::Tally;
 use crate::{CaptureFile, Manifest, Packet, PacketObserver, ReadError, durable};
 
 #[derive(Debug, thiserror::Error)]
@@ -65,7 +65,7 @@ impl Verified {
         let manifest = manifest_of(path)?;
         let (mut file, mut recount) = (CaptureFile::open(path)?, Recount::default());
         file.watch(progress);
-        recount.tally.takes_packets_whole =
+        recount.contents.takes_packets_whole =
             manifest.as_ref().is_some_and(|it| it.format_version < 2);
         // Framing first, since its error says where the damage is.
         while file.poll_packets(&mut recount)? == Flow::More {}
@@ -83,7 +83,7 @@ impl Verified {
 #[derive(Default)]
 struct Recount {
     section: Section,
-    tally: Tally,
+    contents: Contents,
     /// The first and last receive time by arrival.
     ends: Option<(u64, u64)>,
     edited: bool,
@@ -91,25 +91,25 @@ struct Recount {
 
 impl Recount {
     fn check(&self, path: &Path, manifest: &Manifest) -> Result<(), VerifyError> {
-        let Self { section, tally, .. } = self;
-        let drops = tally.total(|loss| loss.cause.is_capture_drop());
-        let interface_drops = tally.total(|loss| loss.cause == Cause::Interface);
+        let Self { section, contents, .. } = self;
+        let drops = contents.total(|loss| loss.cause.is_capture_drop());
+        let interface_drops = contents.total(|loss| loss.cause == Cause::Interface);
         for (key, found, stated) in [
-            ("datagram_count", tally.packets.iter().sum(), manifest.datagram_count),
-            ("payload_byte_count", tally.payloads.bytes, manifest.payload_byte_count),
-            ("short_datagrams", tally.payloads.short, manifest.short_datagrams),
-            ("corrupt_datagrams", tally.corrupt, manifest.corrupt_datagrams),
-            ("instances_dropped", tally.payloads.unlisted, manifest.instances_dropped),
+            ("datagram_count", contents.packets.iter().sum(), manifest.datagram_count),
+            ("payload_byte_count", contents.payloads.bytes, manifest.payload_byte_count),
+            ("short_datagrams", contents.payloads.short, manifest.short_datagrams),
+            ("corrupt_datagrams", contents.corrupt, manifest.corrupt_datagrams),
+            ("instances_dropped", contents.payloads.unlisted, manifest.instances_dropped),
             ("capture_drop_total", drops, manifest.capture_drop_total),
             ("interface_drop_total", interface_drops, manifest.interface_drop_total),
         ] {
             same(path, key, found, stated)?;
         }
-        same(path, "instances", &tally.payloads.instances(), &manifest.instances)?;
+        same(path, "instances", &contents.payloads.instances(), &manifest.instances)?;
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         same(path, "the name", crate::Stem::of_object(name), Some(manifest.stem()))?;
         // The original recorder stated the first and last stamps, not the least and greatest.
-        if let Some(span) = if section.chain.is_some() { tally.span } else { self.ends } {
+        if let Some(span) = if section.chain.is_some() { contents.span } else { self.ends } {
             same(path, "(start_ns, end_ns)", span, (manifest.start_ns, manifest.end_ns))?;
         }
         if let Some(scope) = section.drop_scope {
@@ -129,9 +129,9 @@ impl Recount {
         same(path, "recovered", chain.recovered, manifest.recovered)?;
         same(path, "watches_host", section.watches_host, manifest.watches_host)?;
         // A manifest lists one blind interval more if its predecessor was never published.
-        let extra =
-            manifest.losses.len() > tally.losses.len() && manifest.losses[0].cause == Cause::Blind;
-        same(path, "losses", &tally.losses[..], &manifest.losses[usize::from(extra)..])
+        let extra = manifest.losses.len() > contents.losses.len()
+            && manifest.losses[0].cause == Cause::Blind;
+        same(path, "losses", &contents.losses[..], &manifest.losses[usize::from(extra)..])
     }
 }
 
@@ -142,13 +142,13 @@ impl PacketObserver for Recount {
 
     #[inline]
     fn packet(&mut self, packet: &Packet<'_>) {
-        self.tally.packet(0, packet.recv_ns, packet.frame, packet.inspection);
+        self.contents.packet(0, packet.recv_ns, packet.frame, packet.inspection);
         self.ends = Some((self.ends.map_or(packet.recv_ns, |(first, _)| first), packet.recv_ns));
     }
 
     fn note(&mut self, note: &Note) {
         if let Note::Loss { loss, .. } = note {
-            self.tally.loss(loss);
+            self.contents.loss(loss);
         }
     }
 

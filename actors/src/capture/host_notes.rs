@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use dz_runtime::Inbox;
 use dz_wire::{Cause, Loss, Note, SECOND, Watch};
 
-use super::debts::Next;
+use super::undeclared::Next;
 use super::{Full, LINGER, Sink};
 
 /// What a kill leaves unproved, beyond the packets that it costs.

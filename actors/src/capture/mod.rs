@@ -5,7 +5,6 @@
 //! every feed's taps what the host dropped before they could see it.
 
 mod actor;
-mod debts;
 mod device;
 mod filter;
 mod holes;
@@ -23,6 +22,7 @@ mod socket_intake;
 mod sockets;
 mod tap;
 mod tunnel;
+mod undeclared;
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};

@@ -13,10 +13,10 @@ use dz_wire::packet::Inspection;
 use dz_wire::{Cause, PortRole};
 use enumset::{EnumSet, EnumSetType};
 
-use super::debts::{Debts, Next};
 use super::host_notes::HostNotes;
 use super::ring_intake::RingIntake;
 use super::socket_intake::SocketIntake;
+use super::undeclared::{Next, UndeclaredLosses};
 use super::{Captured, Drained, Now, Sink, filter};
 use crate::health::Health;
 
@@ -97,7 +97,7 @@ pub(crate) struct TapReport {
 
 /// Where the tap is in its traffic, and what it owes.
 struct Account {
-    debts: Debts,
+    undeclared: UndeclaredLosses,
     report: TapReport,
     /// The stamp of the latest packet that the sink took.
     latest_ns: u64,
@@ -117,7 +117,8 @@ impl<S: Sink> Delivery<'_, S> {
     #[inline(always)]
     pub fn packet(&mut self, packet: &Captured<'_>) -> bool {
         let (role, recv_ns) = (packet.block.role, packet.block.recv_ns);
-        let clear = !self.account.debts.pending || self.declare(Next::Packet { role, recv_ns });
+        let clear =
+            !self.account.undeclared.pending || self.declare(Next::Packet { role, recv_ns });
         if clear && self.sink.packet(packet).is_ok() {
             (self.account.latest_ns, self.account.full_since) = (recv_ns, None);
         } else if !self.discard() {
@@ -154,7 +155,7 @@ impl<S: Sink> Delivery<'_, S> {
 
     #[cold]
     fn declare(&mut self, next: Next) -> bool {
-        self.account.debts.declare(next, self.sink).is_ok()
+        self.account.undeclared.declare(next, self.sink).is_ok()
     }
 
     pub fn health(&mut self) -> &mut Health {
@@ -163,17 +164,17 @@ impl<S: Sink> Delivery<'_, S> {
 
     pub fn lost(&mut self, cause: Cause, role: Option<PortRole>, count: u64) {
         if count > 0 {
-            self.account.debts.settle(cause, role, self.account.latest_ns, count, self.now);
+            self.account.undeclared.settle(cause, role, self.account.latest_ns, count, self.now);
             self.health().count_drops(cause, role, count);
         }
     }
 
     pub fn may_have_lost(&mut self, cause: Cause) {
-        self.account.debts.open(cause, self.account.latest_ns);
+        self.account.undeclared.open(cause, self.account.latest_ns);
     }
 
     pub fn doubt(&mut self) {
-        self.account.debts.doubt(self.account.latest_ns);
+        self.account.undeclared.doubt(self.account.latest_ns);
     }
 }
 
@@ -217,7 +218,7 @@ impl Tap {
             blind_since_ns,
             drained,
         };
-        let (debts, latest_ns) = (Debts::new(ring), now.wall_ns);
+        let (undeclared, latest_ns) = (UndeclaredLosses::new(ring), now.wall_ns);
         Self {
             events,
             deferred: None,
@@ -229,7 +230,7 @@ impl Tap {
             host_notes,
             feed_latest_ns,
             shared: Arc::new(Mutex::new(report.clone())),
-            account: Account { debts, report, latest_ns, packets: 0, full_since: None },
+            account: Account { undeclared, report, latest_ns, packets: 0, full_since: None },
             reported: (now.instant, 0),
             rate_mark: (now.instant, 0),
         }
@@ -290,7 +291,7 @@ impl Tap {
     }
 
     fn open_blindness(&mut self, from_ns: u64) {
-        self.account.debts.open(Cause::Blind, from_ns);
+        self.account.undeclared.open(Cause::Blind, from_ns);
         self.account.report.blind_since_ns.get_or_insert(from_ns);
     }
 
@@ -298,7 +299,7 @@ impl Tap {
         if !self.failed.is_empty() {
             return;
         }
-        self.account.debts.end_blindness(at_ns, now);
+        self.account.undeclared.end_blindness(at_ns, now);
         let report = &mut self.account.report;
         report.blind_ns +=
             report.blind_since_ns.take().map_or(0, |since| at_ns.saturating_sub(since));
@@ -322,7 +323,7 @@ impl Tap {
         let has_said_all = self.host_notes.as_ref().is_none_or(HostNotes::is_finished);
         self.stopping.is_some()
             && self.intake.is_none()
-            && self.account.debts.is_empty()
+            && self.account.undeclared.is_empty()
             && has_said_all
     }
 
@@ -380,7 +381,7 @@ impl Tap {
             Drained::Empty => Next::Quiet(now),
             Drained::Busy | Drained::Blocked => Next::Unknown,
         };
-        if self.account.debts.pending {
+        if self.account.undeclared.pending {
             Delivery { account: &mut self.account, sink, now }.declare(next);
         }
         if self.account.packets != packets {

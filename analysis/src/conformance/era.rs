@@ -25,7 +25,7 @@ pub(super) struct Era {
 }
 
 /// What the rules with state are given besides a message.
-pub(super) struct Court<'a> {
+pub(super) struct RuleContext<'a> {
     pub feed: Feed,
     pub options: &'a Options,
     pub runs: &'a [Run; 3],
@@ -33,7 +33,7 @@ pub(super) struct Court<'a> {
     pub tallies: &'a mut Tallies,
 }
 
-impl Court<'_> {
+impl RuleContext<'_> {
     #[inline]
     pub fn run(&self, role: PortRole) -> &Run {
         &self.runs[role as usize]
@@ -108,7 +108,7 @@ impl Era {
                 let Self { runs, is_restart, depth, .. } = self;
                 depth.settle(
                     None,
-                    &mut Court { feed, options, runs, is_restart: *is_restart, tallies },
+                    &mut RuleContext { feed, options, runs, is_restart: *is_restart, tallies },
                 );
             }
         }
@@ -131,30 +131,30 @@ impl Era {
             return false;
         }
         let Self { runs, is_restart, refdata, depth, has_ended_session, .. } = self;
-        let court = &mut Court { feed, options, runs, is_restart: *is_restart, tallies };
+        let context = &mut RuleContext { feed, options, runs, is_restart: *is_restart, tallies };
         match message {
-            Message::Quote(it) => refdata.priced(it.instrument_id(), at, court),
+            Message::Quote(it) => refdata.priced(it.instrument_id(), at, context),
             Message::Trade(it) if feed == Feed::TopOfBook => {
-                refdata.priced(it.instrument_id(), at, court)
+                refdata.priced(it.instrument_id(), at, context)
             }
-            Message::Midpoint(it, _) => refdata.midpoint(it, at, court),
+            Message::Midpoint(it, _) => refdata.midpoint(it, at, context),
             Message::ManifestSummary(it) => {
-                refdata.summary(it, at, court);
-                depth.after_summary(refdata, court);
+                refdata.summary(it, at, context);
+                depth.after_summary(refdata, context);
             }
-            Message::InstrumentDefinition(it) => refdata.definition(it, at, court),
+            Message::InstrumentDefinition(it) => refdata.definition(it, at, context),
             Message::EndOfSession(_) => {
                 *has_ended_session = true;
-                refdata.end_session(court);
+                refdata.end_session(context);
             }
             Message::Heartbeat(_) => {}
-            _ => depth.message(message, (bytes, payload), refdata, at, court),
+            _ => depth.message(message, (bytes, payload), refdata, at, context),
         }
         if at.role == PortRole::Mktdata
             && !matches!(message, Message::Heartbeat(_) | Message::EndOfSession(_))
         {
             *has_ended_session = false;
-            refdata.serving(at, court);
+            refdata.serving(at, context);
         }
         true
     }
@@ -162,15 +162,18 @@ impl Era {
     /// About once a second.
     pub fn sweep(&mut self, now_ns: u64, feed: Feed, options: &Options, tallies: &mut Tallies) {
         let Self { runs, is_restart, depth, .. } = self;
-        depth.sweep(now_ns, &mut Court { feed, options, runs, is_restart: *is_restart, tallies });
+        depth.sweep(
+            now_ns,
+            &mut RuleContext { feed, options, runs, is_restart: *is_restart, tallies },
+        );
     }
 
     /// Decides what is still open, and forgets everything. Returns where the ports stood.
     pub fn restart(&mut self, feed: Feed, options: &Options, tallies: &mut Tallies) -> [Run; 3] {
         let Self { mut runs, is_restart, mut refdata, mut depth, .. } = std::mem::take(self);
-        let court = &mut Court { feed, options, runs: &runs, is_restart, tallies };
-        depth.finish(&refdata, court);
-        refdata.finish(court);
+        let context = &mut RuleContext { feed, options, runs: &runs, is_restart, tallies };
+        depth.finish(&refdata, context);
+        refdata.finish(context);
         runs.iter_mut().for_each(|run| _ = run.latest.inspect(|latest| run.break_after(latest)));
         runs
     }

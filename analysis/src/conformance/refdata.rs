@@ -8,7 +8,7 @@ use dz_wire::message::{Definition, ManifestSummary, Midpoint};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::era::Court;
+use super::era::RuleContext;
 use super::tally::{At, Doubt, Outcome, breach};
 use super::{INSTRUMENTS_MAX, Rule, too_long};
 use crate::market::sorted;
@@ -82,35 +82,35 @@ impl Refdata {
     }
 
     #[inline(always)]
-    pub fn priced(&mut self, id: u32, at: &At, court: &mut Court<'_>) {
+    pub fn priced(&mut self, id: u32, at: &At, context: &mut RuleContext<'_>) {
         let Some(manifest) = self.manifest.as_ref().filter(|it| it.is_complete) else {
             let why = if self.manifest.is_some_and(|it| it.is_change) {
                 Doubt::Transition
             } else {
                 Doubt::ColdStart
             };
-            return court.tallies.doubt(Rule::Listed, at, why);
+            return context.tallies.doubt(Rule::Listed, at, why);
         };
         if self.terms.get(&id).is_some_and(|it| it.is_listed) {
-            court.tallies.pass(Rule::Listed, at);
+            context.tallies.pass(Rule::Listed, at);
         } else if at.send_ns <= manifest.first.send_ns {
             // It may have been listed when this was sent.
-            court.tallies.doubt(Rule::Listed, at, Doubt::Transition);
+            context.tallies.doubt(Rule::Listed, at, Doubt::Transition);
         } else if self.unlisted.len() < UNLISTED_MAX {
             self.unlisted.push((*at, id));
-            (at.send_ns < manifest.latest.send_ns).then(|| self.judge_unlisted(court));
+            (at.send_ns < manifest.latest.send_ns).then(|| self.judge_unlisted(context));
         } else {
-            court.tallies.doubt(Rule::Listed, at, Doubt::Overflow);
+            context.tallies.doubt(Rule::Listed, at, Doubt::Overflow);
         }
     }
 
     /// Those that were sent before the latest summary, which shows that the set had not changed.
-    fn judge_unlisted(&mut self, court: &mut Court<'_>) {
+    fn judge_unlisted(&mut self, context: &mut RuleContext<'_>) {
         let Some(Manifest { seq, latest, .. }) = self.manifest else { return };
         for (at, id) in self.unlisted.extract_if(.., |(at, _)| at.send_ns < latest.send_ns) {
             let is_listed = self.terms.get(&id).is_some_and(|it| it.is_listed);
             let what = || breach(id, format_args!("an instrument of manifest {seq}"), "another");
-            court.tallies.check_unless(
+            context.tallies.check_unless(
                 Rule::Listed,
                 &at,
                 false,
@@ -121,25 +121,25 @@ impl Refdata {
     }
 
     #[inline(always)]
-    pub fn bounded(&self, rule: Rule, id: u32, price: i64, at: &At, court: &mut Court<'_>) {
+    pub fn bounded(&self, rule: Rule, id: u32, price: i64, at: &At, context: &mut RuleContext<'_>) {
         match self.terms.get(&id).map(|it| it.price_bound) {
-            None => court.tallies.doubt(rule, at, Doubt::ColdStart),
+            None => context.tallies.doubt(rule, at, Doubt::ColdStart),
             Some(1 | 2) => {
-                _ = court.tallies.check(rule, at, price >= 0, || breach(id, "0 or more", price))
+                _ = context.tallies.check(rule, at, price >= 0, || breach(id, "0 or more", price))
             }
-            Some(_) => court.tallies.na(rule, at),
+            Some(_) => context.tallies.na(rule, at),
         }
     }
 
-    pub fn midpoint(&self, it: Midpoint<'_>, at: &At, court: &mut Court<'_>) {
+    pub fn midpoint(&self, it: Midpoint<'_>, at: &At, context: &mut RuleContext<'_>) {
         let (id, rule) = (it.instrument_id(), Rule::DefaultMethod);
-        self.bounded(Rule::MidpointBound, id, it.price(), at, court);
+        self.bounded(Rule::MidpointBound, id, it.price(), at, context);
         match self.terms.get(&id).map(|terms| terms.default_method) {
-            _ if it.method() != 0 => court.tallies.na(rule, at),
-            None => court.tallies.doubt(rule, at, Doubt::ColdStart),
-            Some(None) => court.tallies.na(rule, at),
+            _ if it.method() != 0 => context.tallies.na(rule, at),
+            None => context.tallies.doubt(rule, at, Doubt::ColdStart),
+            Some(None) => context.tallies.na(rule, at),
             Some(Some(method)) => {
-                court.tallies.check(rule, at, method != 0, || {
+                context.tallies.check(rule, at, method != 0, || {
                     breach(id, "a method, as there is no default", 0)
                 });
             }
@@ -148,51 +148,51 @@ impl Refdata {
 
     /// Market data was sent.
     #[inline(always)]
-    pub fn serving(&mut self, at: &At, court: &mut Court<'_>) {
+    pub fn serving(&mut self, at: &At, context: &mut RuleContext<'_>) {
         let Some((summary, since)) = self.withdrawn.as_mut().filter(|it| at.send_ns > it.0.send_ns)
         else {
             return;
         };
         *since += 1;
         if *since > DRAIN_MAX && at.send_ns - summary.send_ns > SECOND {
-            self.judge_withdrawal(Outcome::Violation, court);
+            self.judge_withdrawal(Outcome::Violation, context);
         }
     }
 
-    pub fn end_session(&mut self, court: &mut Court<'_>) {
-        self.judge_withdrawal(Outcome::Pass, court);
-        self.forget_manifest(court);
+    pub fn end_session(&mut self, context: &mut RuleContext<'_>) {
+        self.judge_withdrawal(Outcome::Pass, context);
+        self.forget_manifest(context);
     }
 
-    fn judge_withdrawal(&mut self, outcome: Outcome, court: &mut Court<'_>) {
+    fn judge_withdrawal(&mut self, outcome: Outcome, context: &mut RuleContext<'_>) {
         let Some((at, _)) = self.withdrawn.take() else { return };
         let what = || breach(None, "Valid 1, as the channel went on", 0);
-        court.tallies.record(Rule::ValidWhileServing, &at, outcome, what);
+        context.tallies.record(Rule::ValidWhileServing, &at, outcome, what);
     }
 
-    fn forget_manifest(&mut self, court: &mut Court<'_>) {
+    fn forget_manifest(&mut self, context: &mut RuleContext<'_>) {
         if self.manifest.take().is_some() {
             self.terms.values_mut().for_each(|it| it.is_listed = false);
         }
         self.cycle.1 = None;
         self.unlisted
             .drain(..)
-            .for_each(|(at, _)| court.tallies.doubt(Rule::Listed, &at, Doubt::Transition));
+            .for_each(|(at, _)| context.tallies.doubt(Rule::Listed, &at, Doubt::Transition));
     }
 
-    pub fn summary(&mut self, it: ManifestSummary<'_>, at: &At, court: &mut Court<'_>) {
+    pub fn summary(&mut self, it: ManifestSummary<'_>, at: &At, context: &mut RuleContext<'_>) {
         let (valid, seq, count) = (it.valid(), it.manifest_seq(), it.instrument_count());
         let is_emptied = self
             .manifest
             .is_some_and(|old| (valid, seq, count) == (1, old.seq, 0) && old.count > 0);
-        court.tallies.check(Rule::ManifestState, at, valid <= 1 && !is_emptied, || match valid {
+        context.tallies.check(Rule::ManifestState, at, valid <= 1 && !is_emptied, || match valid {
             1 => breach(None, format_args!("instruments under Manifest Seq {seq}"), "none"),
             _ => breach(None, "Valid 0 or 1", valid),
         });
         if valid == 0 {
             self.withdrawn = self.withdrawn.or(self.is_complete().then_some((*at, 0)));
             self.ahead.clear();
-            return self.forget_manifest(court);
+            return self.forget_manifest(context);
         } else if valid > 1 {
             return self
                 .manifest
@@ -208,28 +208,27 @@ impl Refdata {
                 } else {
                     Outcome::Unverifiable(Doubt::Transition)
                 },
-                court,
+                context,
             );
         } else if self.is_complete() {
-            court.tallies.pass(Rule::ValidWhileServing, at);
+            context.tallies.pass(Rule::ValidWhileServing, at);
         }
 
         let old = self.manifest;
         // A lost summary may have withdrawn the manifest, or been any number of changes.
-        let lost = old.and_then(|old| court.run(PORT).doubt_since(old.latest.seq));
-        let stepped = self.judge_ahead(seq, lost, court);
+        let lost = old.and_then(|old| context.run(PORT).doubt_since(old.latest.seq));
+        let stepped = self.judge_ahead(seq, lost, context);
         if let Some(old) = old {
-            self.compare(&old, (seq, count), stepped, lost, at, court);
+            self.compare(&old, (seq, count), stepped, lost, at, context);
         }
         if old.is_none_or(|old| old.seq != seq || old.count != count && lost.is_some()) {
             let zero = match old {
                 Some(old) if old.seq == u16::MAX || stepped => Some(None),
                 Some(_) => lost.map(Some),
-                None => {
-                    (court.run(PORT).from > 0 || court.is_restart).then_some(Some(Doubt::ColdStart))
-                }
+                None => (context.run(PORT).from > 0 || context.is_restart)
+                    .then_some(Some(Doubt::ColdStart)),
             };
-            self.forget_manifest(court);
+            self.forget_manifest(context);
             let (first, latest, is_change) = (*at, *at, old.is_some());
             let (listed, is_complete, is_timed) = Default::default();
             self.manifest = Some(Manifest {
@@ -249,7 +248,7 @@ impl Refdata {
         if !is_emptied {
             let holds = count > 0 && (seq != 0 || manifest.zero == Some(None));
             let doubt = manifest.zero.flatten().filter(|_| count > 0);
-            court.tallies.check_unless(Rule::ManifestNonzero, at, holds, doubt, || {
+            context.tallies.check_unless(Rule::ManifestNonzero, at, holds, doubt, || {
                 breach(
                     None,
                     "neither to be 0",
@@ -257,18 +256,27 @@ impl Refdata {
                 )
             });
         }
-        self.judge_unlisted(court);
-        self.judge_readiness(at, court);
-        self.judge_cycle(at, court);
+        self.judge_unlisted(context);
+        self.judge_readiness(at, context);
+        self.judge_cycle(at, context);
     }
 
     /// Returns whether definitions showed every number between the last summary's and `seq`.
-    fn judge_ahead(&mut self, seq: u16, lost: Option<Doubt>, court: &mut Court<'_>) -> bool {
+    fn judge_ahead(
+        &mut self,
+        seq: u16,
+        lost: Option<Doubt>,
+        context: &mut RuleContext<'_>,
+    ) -> bool {
         let tags: BTreeSet<_> = self.ahead.iter().map(|(.., tag)| *tag).collect();
         for (at, id, tag) in self.ahead.drain(..) {
-            court.tallies.check_unless(Rule::DefinitionTag, &at, !is_later(tag, seq), lost, || {
-                breach(id, seq, tag)
-            });
+            context.tallies.check_unless(
+                Rule::DefinitionTag,
+                &at,
+                !is_later(tag, seq),
+                lost,
+                || breach(id, seq, tag),
+            );
         }
         self.manifest.is_some_and(|old| {
             let steps = seq.wrapping_sub(old.seq);
@@ -283,9 +291,9 @@ impl Refdata {
         stepped: bool,
         lost: Option<Doubt>,
         at: &At,
-        court: &mut Court<'_>,
+        context: &mut RuleContext<'_>,
     ) {
-        let tallies = &mut *court.tallies;
+        let tallies = &mut *context.tallies;
         let holds = seq == old.seq || is_later(seq, old.seq);
         tallies.check_unless(Rule::ManifestRegress, at, holds, lost, || {
             breach(None, format_args!("{} or later", old.seq), seq)
@@ -300,7 +308,7 @@ impl Refdata {
                 breach(None, next, seq)
             });
         }
-        if let Some(limit_ns) = court.options.manifest_cadence_ns {
+        if let Some(limit_ns) = context.options.manifest_cadence_ns {
             let apart_ns = at.send_ns.saturating_sub(old.latest.send_ns);
             tallies.check_unless(Rule::ManifestCadence, at, apart_ns <= limit_ns, lost, || {
                 too_long(limit_ns, apart_ns)
@@ -308,25 +316,25 @@ impl Refdata {
         }
     }
 
-    fn judge_readiness(&mut self, at: &At, court: &mut Court<'_>) {
-        let (Some(limit_ns), Some(manifest)) = (court.options.ready_ns(), &mut self.manifest)
+    fn judge_readiness(&mut self, at: &At, context: &mut RuleContext<'_>) {
+        let (Some(limit_ns), Some(manifest)) = (context.options.ready_ns(), &mut self.manifest)
         else {
             return;
         };
         let watched_ns =
-            at.send_ns.saturating_sub(manifest.first.send_ns.max(court.run(PORT).from_ns));
+            at.send_ns.saturating_sub(manifest.first.send_ns.max(context.run(PORT).from_ns));
         let (listed, count) = (manifest.listed, manifest.count);
         if !manifest.is_timed && (listed >= count || watched_ns >= limit_ns) {
             manifest.is_timed = true;
-            court.tallies.check(Rule::ReachesReady, at, listed >= count, || {
+            context.tallies.check(Rule::ReachesReady, at, listed >= count, || {
                 breach(None, format_args!("{count} definitions"), listed)
             });
         }
     }
 
     /// A cycle closes at the first summary that is a whole period after the one that opened it.
-    fn judge_cycle(&mut self, at: &At, court: &mut Court<'_>) {
-        let Some(period_ns) = court.options.definition_cycle_ns else { return };
+    fn judge_cycle(&mut self, at: &At, context: &mut RuleContext<'_>) {
+        let Some(period_ns) = context.options.definition_cycle_ns else { return };
         if let (number, Some(opened)) = self.cycle {
             if at.send_ns.saturating_sub(opened.send_ns) < period_ns {
                 return;
@@ -334,8 +342,8 @@ impl Refdata {
             let listed = self.terms.iter().filter(|(_, it)| it.is_listed);
             let omitted =
                 listed.clone().filter(|(_, it)| it.cycle != number).map(|(id, _)| *id).min();
-            let (lost, count) = (court.run(PORT).doubt_since(opened.seq), listed.count() as u32);
-            let tallies = &mut *court.tallies;
+            let (lost, count) = (context.run(PORT).doubt_since(opened.seq), listed.count() as u32);
+            let tallies = &mut *context.tallies;
             if !self.is_complete() {
                 tallies.doubt(Rule::CycleCoverage, at, lost.unwrap_or(Doubt::ColdStart));
                 tallies.doubt(Rule::DefinitionBurst, at, lost.unwrap_or(Doubt::ColdStart));
@@ -368,27 +376,27 @@ impl Refdata {
         (self.cycle, self.instant.2) = ((self.cycle.0.wrapping_add(1), Some(*at)), 0);
     }
 
-    pub fn definition(&mut self, it: Definition<'_>, at: &At, court: &mut Court<'_>) {
+    pub fn definition(&mut self, it: Definition<'_>, at: &At, context: &mut RuleContext<'_>) {
         let (id, tag) = (it.instrument_id(), it.manifest_seq());
         if self.terms.len() >= INSTRUMENTS_MAX && !self.terms.contains_key(&id) {
             self.manifest.iter_mut().for_each(|it| it.is_timed = true);
-            return court.tallies.doubt(Rule::DefinitionCount, at, Doubt::Overflow);
+            return context.tallies.doubt(Rule::DefinitionCount, at, Doubt::Overflow);
         }
         let terms = self.terms.entry(id).or_default();
         terms.price_bound = it.price_bound();
         terms.default_method = it.has_default_method().then(|| it.default_method());
         let Some(manifest) = &mut self.manifest else {
-            return court.tallies.doubt(Rule::DefinitionTag, at, Doubt::ColdStart);
+            return context.tallies.doubt(Rule::DefinitionTag, at, Doubt::ColdStart);
         };
         if is_later(tag, manifest.seq) {
             // Definitions take a new number at once, and the summary follows.
             return match self.ahead.len() < INSTRUMENTS_MAX {
                 true => self.ahead.push((*at, id, tag)),
-                false => court.tallies.doubt(Rule::DefinitionTag, at, Doubt::Overflow),
+                false => context.tallies.doubt(Rule::DefinitionTag, at, Doubt::Overflow),
             };
         }
-        let lost = court.run(PORT).doubt_since(manifest.latest.seq);
-        let (Manifest { seq, count, .. }, tallies) = (*manifest, &mut *court.tallies);
+        let lost = context.run(PORT).doubt_since(manifest.latest.seq);
+        let (Manifest { seq, count, .. }, tallies) = (*manifest, &mut *context.tallies);
         if !tallies.check_unless(Rule::DefinitionTag, at, tag == seq, lost, || breach(id, seq, tag))
         {
             return;
@@ -412,15 +420,15 @@ impl Refdata {
         (*most, terms.cycle, terms.send_ns) = (*most.max(together), self.cycle.0, at.send_ns);
     }
 
-    pub fn finish(&mut self, court: &mut Court<'_>) {
-        self.judge_withdrawal(Outcome::Unverifiable(Doubt::Truncated), court);
-        let tallies = &mut *court.tallies;
+    pub fn finish(&mut self, context: &mut RuleContext<'_>) {
+        self.judge_withdrawal(Outcome::Unverifiable(Doubt::Truncated), context);
+        let tallies = &mut *context.tallies;
         self.unlisted.iter().for_each(|(at, _)| tallies.doubt(Rule::Listed, at, Doubt::Pending));
         self.ahead
             .iter()
             .for_each(|(at, ..)| tallies.doubt(Rule::DefinitionTag, at, Doubt::Transition));
         let Some(manifest) = self.manifest else { return };
-        if court.options.ready_ns().is_some() && !manifest.is_timed {
+        if context.options.ready_ns().is_some() && !manifest.is_timed {
             let (holds, doubt) = (manifest.is_complete, Doubt::InsufficientWindow);
             let outcome = if holds { Outcome::Pass } else { Outcome::Unverifiable(doubt) };
             tallies.record(Rule::ReachesReady, &manifest.latest, outcome, Default::default);

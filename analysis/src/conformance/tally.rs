@@ -144,7 +144,7 @@ pub struct Finding {
 
 /// One instance's findings since they were last taken.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Tally {
+pub(super) struct RuleCounts {
     /// Apart from the rest, since nearly every opportunity ends here.
     #[serde(skip, default = "no_passes")]
     passes: Box<[u64; Rule::COUNT]>,
@@ -164,13 +164,13 @@ fn no_passes() -> Box<[u64; Rule::COUNT]> {
     Box::new([0; Rule::COUNT])
 }
 
-impl Default for Tally {
+impl Default for RuleCounts {
     fn default() -> Self {
         Self { passes: no_passes(), others: Vec::new(), reported: BTreeMap::new() }
     }
 }
 
-impl Tally {
+impl RuleCounts {
     #[inline(always)]
     fn finding(&mut self, rule: Rule) -> &mut Finding {
         if self.others.is_empty() {
@@ -209,7 +209,7 @@ impl Tally {
 
 /// A channel's tallies, by port role.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Tallies(pub [Tally; 3]);
+pub(super) struct Tallies(pub [RuleCounts; 3]);
 
 impl Tallies {
     #[inline(always)]

@@ -1,21 +1,21 @@
 //! The folds that settle an incident: rates, latency, silences, races, merging and looping.
 
+mod distribution;
 mod merge;
 mod race;
-mod reprise;
+mod renumbering;
 mod schedule;
 mod send_clock;
 mod sightings;
-mod spread;
 mod traffic;
 
+pub use distribution::Distribution;
 pub use merge::{Copy, Difference, Holding, Merger};
 pub use race::{Arrival, RACE_NS, Race, Standing};
-pub use reprise::Reprise;
+pub use renumbering::Renumbering;
 pub use schedule::{Pace, Schedule};
 pub use send_clock::SendClock;
 pub use sightings::{SeenFeed, Sightings};
-pub use spread::Spread;
 pub use traffic::{Cell, Peak, Presence, Timeline, Traffic};
 
 use std::net::Ipv4Addr;

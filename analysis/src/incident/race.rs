@@ -3,7 +3,7 @@
 use dz_wire::{Datagram, SECOND};
 use foldhash::HashMap;
 
-use super::{Spread, Stream};
+use super::{Distribution, Stream};
 use crate::loss::INSTANCES_MAX;
 
 /// Copies further apart than this are not compared.
@@ -32,7 +32,7 @@ impl Arrival {
 #[derive(Clone, Debug, Default)]
 pub struct Standing {
     /// For each that it had first, the time until the second had it.
-    pub lead: Spread,
+    pub lead: Distribution,
     /// Those that it and another had first, in the same nanosecond.
     pub ties: u64,
 }

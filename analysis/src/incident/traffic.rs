@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use dz_wire::{Datagram, Header, PortRole, SECOND};
 use foldhash::HashMap;
 
-use super::{Spread, Stream};
+use super::{Distribution, Stream};
 use crate::loss::INSTANCES_MAX;
 
 const MILLISECOND: u64 = 1_000_000;
@@ -137,7 +137,7 @@ pub struct Traffic {
     pub peak_millisecond: Peak,
     pub peak_second: Peak,
     /// From send to receive, for each source, since each has its own clock.
-    pub latency: Vec<(Ipv4Addr, Spread)>,
+    pub latency: Vec<(Ipv4Addr, Distribution)>,
     pub instances: Vec<Presence>,
     index: HashMap<Stream, usize>,
     latest: usize,
@@ -211,7 +211,7 @@ impl Traffic {
         if source == self.latency.len() {
             let addr =
                 if source < SOURCES_MAX { stream.0.source_addr } else { Ipv4Addr::UNSPECIFIED };
-            self.latency.push((addr, Spread::default()));
+            self.latency.push((addr, Distribution::default()));
         }
         self.index.insert(stream, self.instances.len());
         self.instances.push(Presence {

@@ -26,7 +26,7 @@ pub(super) struct ChannelKey {
 
 /// One port's arrivals in the object being read.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Tally {
+pub(super) struct PortArrivals {
     pub count: u64,
     pub first_seq: u64,
     pub last_seq: u64,
@@ -42,7 +42,7 @@ pub(super) struct Port {
     pub number: u16,
     pub role: PortRole,
     pub series: Series,
-    pub tally: Tally,
+    pub tally: PortArrivals,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,7 +70,12 @@ impl Channel {
         if let [only] = &self.ports[..] {
             self.joint = Some(only.series.clone());
         }
-        self.ports.push(Port { number, role, series: Series::default(), tally: Tally::default() });
+        self.ports.push(Port {
+            number,
+            role,
+            series: Series::default(),
+            tally: PortArrivals::default(),
+        });
         self.ports.len() - 1
     }
 

@@ -479,7 +479,9 @@ impl Channel {
             instrument_id: id,
             definition: self.definition(id, to.others),
         };
-        to.listener.top(cause, state, (from_anchor, same_top, change_index));
+        let change =
+            super::TopChange { cause, from_anchor, certainty_only: same_top, change_index };
+        to.listener.top_changed(change, state);
     }
 
     /// Gives a row to each statement that was made since its last.

@@ -83,6 +83,15 @@ pub struct Cause<'a> {
     pub definition: Option<&'a Statement>,
 }
 
+pub struct TopChange<'a> {
+    pub cause: Cause<'a>,
+    pub from_anchor: bool,
+    /// The prices and sizes are as they were.
+    pub certainty_only: bool,
+    /// Orders a book's changes that share a receive time.
+    pub change_index: u32,
+}
+
 /// Is told what the fold does. `()` hears nothing, for those who only want the books.
 pub trait Listener {
     const WANTS_TOPS: bool = false;
@@ -102,9 +111,8 @@ pub trait Listener {
     ) {
     }
 
-    /// `how` is whether a snapshot caused it, whether only the certainty changed, and its index
-    /// among the book's changes at that time.
-    fn top(&mut self, _cause: Cause<'_>, _state: Listed, _how: (bool, bool, u32)) {}
+    /// A book's top, or its certainty, is new.
+    fn top_changed(&mut self, _change: TopChange<'_>, _state: Listed) {}
 
     fn instrument(&mut self, _channel: &Channel, _id: u32, _statement: &Statement) {}
 

@@ -4,8 +4,8 @@ use dz_schemas::{BookTopRow, EventRow, InstrumentRow, Origin, Row, Rows, Time, U
 use dz_wire::message::Message;
 
 use super::{
-    Book, Cause, Channel, ChannelKey, Listed, Listener, Refusal, Statement, book_key, events,
-    state_key,
+    Book, Cause, Channel, ChannelKey, Listed, Listener, Refusal, Statement, TopChange, book_key,
+    events, state_key,
 };
 use crate::deriver::{BATCH_ROWS, Refusals};
 
@@ -134,12 +134,8 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
         flush::<EventRow<'_>>(&mut self.events, BATCH_ROWS, &self.origin, &mut self.emit);
     }
 
-    fn top(
-        &mut self,
-        cause: Cause<'_>,
-        state: Listed,
-        (from_anchor, certainty_only, change_index): (bool, bool, u32),
-    ) {
+    fn top_changed(&mut self, change: TopChange<'_>, state: Listed) {
+        let TopChange { cause, from_anchor, certainty_only, change_index } = change;
         let (
             Cause { channel, arrival, index, instrument_id, definition },
             (top @ [bid, ask], uncertain_reason, uncertain_since),

@@ -60,8 +60,8 @@ struct Output<'a, F> {
     dropped: Refusals,
 }
 
-/// Hears the adapter during one call.
-struct Hearing<'a, 'b, F> {
+/// Takes what the adapter reports during one call.
+struct AdapterCall<'a, 'b, F> {
     output: &'a mut Output<'b, F>,
     /// `None` while listings are polled.
     payload: Option<Payload<'a>>,
@@ -100,10 +100,10 @@ impl VenueFold {
 impl<A: Adapter, F: FnMut(&Rows)> Deriving<'_, A, F> {
     #[inline]
     pub fn payload(&mut self, payload: Payload<'_>) {
-        let mut hearing = Hearing::new(&mut self.output);
-        self.adapter.poll_listings(&mut hearing);
-        (hearing.payload, hearing.identity) = (Some(payload), (None, None));
-        let outcome = self.adapter.on_payload(payload, &mut hearing);
+        let mut call = AdapterCall::new(&mut self.output);
+        self.adapter.poll_listings(&mut call);
+        (call.payload, call.identity) = (Some(payload), (None, None));
+        let outcome = self.adapter.on_payload(payload, &mut call);
         let Output { counts, refused, .. } = &mut self.output;
         if let Err(it) = outcome {
             counts.refused_count += 1;
@@ -117,7 +117,7 @@ impl<A: Adapter, F: FnMut(&Rows)> Deriving<'_, A, F> {
 
     /// Emits the rest of the object's rows, its own last.
     pub fn close(mut self) -> Derived {
-        self.adapter.poll_listings(&mut Hearing::new(&mut self.output));
+        self.adapter.poll_listings(&mut AdapterCall::new(&mut self.output));
         let Output { fold, origin, mut emit, mut tops, mut counts, mut refused, dropped } =
             self.output;
         flush::<VenueBookTopRow<'_>>(&mut tops, 1, &origin, &mut emit);
@@ -129,13 +129,13 @@ impl<A: Adapter, F: FnMut(&Rows)> Deriving<'_, A, F> {
     }
 }
 
-impl<'a, 'b, F> Hearing<'a, 'b, F> {
+impl<'a, 'b, F> AdapterCall<'a, 'b, F> {
     fn new(output: &'a mut Output<'b, F>) -> Self {
         Self { output, payload: None, identity: (None, None), changes: 0 }
     }
 }
 
-impl<F: FnMut(&Rows)> Reports for Hearing<'_, '_, F> {
+impl<F: FnMut(&Rows)> Reports for AdapterCall<'_, '_, F> {
     fn list(&mut self, symbol: &str, exponents: Exponents) {
         let instruments = &mut self.output.fold.instruments;
         let has_room = instruments.len() < INSTRUMENTS_MAX && symbol.len() <= SYMBOL_MAX;

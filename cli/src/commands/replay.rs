@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use dz_actors::replay::{Replayed, Replayer};
-use dz_analysis::incident::{Pace, Reprise, Schedule};
+use dz_analysis::incident::{Pace, Renumbering, Schedule};
 use dz_query::Problems;
 use dz_query::interleave::{Batch, Consumer, Outlet, interleave};
 use dz_storage::Recording;
@@ -122,7 +122,7 @@ struct Player<'a, W> {
     replayer: Replayer<W>,
     /// The pass, from 0, and how much later than the first it is.
     pass: (u64, u64),
-    reprise: Reprise,
+    renumbering: Renumbering,
     /// Of the first pass: its least and greatest receive time, and its datagrams.
     first: (u64, u64, u64),
     /// The first pass, while it fits.
@@ -141,7 +141,7 @@ impl<W: FnMut(Duration) -> bool> Player<'_, W> {
             ..*datagram
         };
         if self.pass.0 > 0
-            && let Some(header) = self.reprise.header(datagram, self.pass)
+            && let Some(header) = self.renumbering.header(datagram, self.pass)
         {
             self.payload.clear();
             self.payload.extend_from_slice(datagram.payload);
@@ -166,7 +166,7 @@ impl<W: FnMut(Duration) -> bool> Player<'_, W> {
         let ((least_ns, greatest_ns, count), at_ns) = (self.first, datagram.recv_ns);
         self.first = (least_ns.min(at_ns), greatest_ns.max(at_ns), count + 1);
         if self.args.passes != 1 {
-            self.reprise.learn(datagram);
+            self.renumbering.learn(datagram);
         }
         self.kept.take_if(|it| it.weight() > KEPT_MAX && !self.args.preload);
         self.kept.iter_mut().for_each(|it| push(it, datagram));
@@ -188,7 +188,7 @@ impl<W: FnMut(Duration) -> bool> Player<'_, W> {
         if args.preload {
             self.send_kept()?;
         }
-        self.reprise.finish();
+        self.renumbering.finish();
         // Passes are one mean interval apart.
         let length_ns = greatest_ns - least_ns;
         let period_ns = length_ns.saturating_add((length_ns / (count - 1).max(1)).max(1));
@@ -241,7 +241,7 @@ impl Args {
             args: &self,
             replayer: Replayer::open(&self.interface, self.allow_live, timing, wait)?,
             pass: (0, 0),
-            reprise: Reprise::default(),
+            renumbering: Renumbering::default(),
             first: (u64::MAX, 0, 0),
             kept: (self.preload || self.passes != 1).then(Batch::default),
             payload: Vec::new(),

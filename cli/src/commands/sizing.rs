@@ -6,7 +6,9 @@ use std::process::ExitCode;
 use std::str::FromStr;
 
 use dz_analysis::Refusals;
-use dz_analysis::market::{Book, Books, Cause, Channel, ChannelKey, Listed, Listener, Refusal};
+use dz_analysis::market::{
+    Book, Books, Cause, Channel, ChannelKey, Listed, Listener, Refusal, TopChange,
+};
 use dz_storage::Recording;
 use dz_wire::message::{Message, Messages};
 use dz_wire::{Datagram, Ending, Feed, Header, Note, Observer, Source};
@@ -47,12 +49,12 @@ struct Counts {
 }
 
 #[derive(Default)]
-struct Tally {
+struct RowCounts {
     channels: BTreeMap<ChannelKey, Counts>,
     refusals: Refusals,
 }
 
-impl Tally {
+impl RowCounts {
     fn of(&mut self, channel: &Channel) -> &mut Counts {
         self.channels.entry(channel.key).or_default()
     }
@@ -75,7 +77,7 @@ impl Tally {
     }
 }
 
-impl Listener for Tally {
+impl Listener for RowCounts {
     const WANTS_TOPS: bool = true;
 
     fn wants_event(&self, _: Message<'_>) -> bool {
@@ -101,8 +103,8 @@ impl Listener for Tally {
         }
     }
 
-    fn top(&mut self, cause: Cause<'_>, _: Listed, _: (bool, bool, u32)) {
-        self.of(cause.channel).book_top_rows += 1;
+    fn top_changed(&mut self, change: TopChange<'_>, _: Listed) {
+        self.of(change.cause.channel).book_top_rows += 1;
     }
 
     fn refuse(&mut self, why: Refusal) {
@@ -110,7 +112,7 @@ impl Listener for Tally {
     }
 }
 
-struct Reader(Option<Feed>, Books<Tally>);
+struct Reader(Option<Feed>, Books<RowCounts>);
 
 impl Observer for Reader {
     fn datagram(&mut self, datagram: &Datagram<'_>) {
@@ -145,7 +147,7 @@ impl Observer for Reader {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let (problems, mut total) = (told_problems(), Tally::default());
+        let (problems, mut total) = (told_problems(), RowCounts::default());
         let read = |recording: &Recording| {
             let mut reader = Reader(self.feed, Books::default());
             self.inputs.read(recording, &problems, |_, opened| {
@@ -180,7 +182,7 @@ impl Args {
     }
 }
 
-fn write(out: &mut impl Write, total: &Tally) -> std::io::Result<()> {
+fn write(out: &mut impl Write, total: &RowCounts) -> std::io::Result<()> {
     let name = |key: &ChannelKey| format!("{}/{}", key.source_addr, key.channel_id);
     let row = |(key, it): (&ChannelKey, &Counts)| {
         let (messages, each) = (it.messages.values().sum(), |count| {

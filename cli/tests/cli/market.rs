@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 
 use dz_analysis::loss::Opening;
-use dz_analysis::market::{Books, Cause, Listed, Listener, Top};
+use dz_analysis::market::{Books, Listed, Listener, Top, TopChange};
 use dz_schemas::Uncertainty;
 use dz_storage::{ArchiveWriter, CaptureFile, ObjectHeader, durable};
 use dz_wire::message::{DefinitionLayout, Message, Messages, Quote};
@@ -148,7 +148,7 @@ struct Tops(Vec<(u32, u8, Top, Uncertainty)>);
 impl Listener for Tops {
     const WANTS_TOPS: bool = true;
 
-    fn top(&mut self, cause: Cause<'_>, (top, why, _): Listed, _: (bool, bool, u32)) {
+    fn top_changed(&mut self, TopChange { cause, .. }: TopChange<'_>, (top, why, _): Listed) {
         self.0.push((cause.instrument_id, cause.arrival.reset_count, top, why));
     }
 }

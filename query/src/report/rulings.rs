@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dz_analysis::cross_site::{Hearing, Numbered, Piece};
+use dz_analysis::cross_site::{Comparison, Numbered, Piece};
 use dz_analysis::incident::Stream;
-use dz_schemas::{GapRow, Reason};
+use dz_schemas::{GapRow, Reason, Verdict};
 use foldhash::HashMap;
 use rayon::prelude::*;
 
@@ -39,7 +39,7 @@ impl From<Piece<'_>> for Ruled {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Count {
     pub missing: u64,
     pub gaps: u64,
@@ -61,6 +61,8 @@ pub struct GapSummary {
     pub worst: Vec<Ruled>,
     /// For each vantage's instances, a bit for each verdict that falls in each column.
     pub marks: HashMap<(usize, Stream), Box<[u8; BINS]>>,
+    /// What each vantage blames on the publisher of each instance.
+    never_sent: HashMap<(usize, Stream), Count>,
 }
 
 /// Where `ns` falls in `span`, from 0 to 1.
@@ -69,13 +71,30 @@ pub fn share(ns: u64, (from_ns, to_ns): Span) -> f64 {
 }
 
 impl GapSummary {
+    /// What publishers did not send. Every site lacks the same numbers of an instance, so they are
+    /// counted once, at the vantage that proves most.
+    pub fn never_sent(&self) -> Count {
+        let mut most = HashMap::<Stream, Count>::default();
+        for (&(_, stream), &count) in &self.never_sent {
+            let most = most.entry(stream).or_default();
+            *most = count.max(*most);
+        }
+        let mut total = Count::default();
+        most.into_values().for_each(|count| total.add(count));
+        total
+    }
+
     fn add(&mut self, piece: Piece<'_>, span: Span) {
         let (gap, count) = (piece.gap, Count { missing: piece.count(), gaps: 1 });
         self.counts.entry((piece.reason, piece.vantage)).or_default().add(count);
         let (from_ns, to_ns) = gap.times().received();
         let [first, last] =
             [from_ns, to_ns].map(|ns| (share(ns, span) * (BINS - 1) as f64).round());
-        let marks = self.marks_of((piece.vantage, (gap.instance(), gap.group_addr)));
+        let key = (piece.vantage, (gap.instance(), gap.group_addr));
+        if piece.reason.verdict() == Verdict::Publisher {
+            self.never_sent.entry(key).or_default().add(count);
+        }
+        let marks = self.marks_of(key);
         let bit = 1 << piece.reason.verdict() as u8;
         marks[first as usize..=last as usize].iter_mut().for_each(|it| *it |= bit);
         let least = self.worst.get(WORST_MAX - 1).map_or(0, |it| it.row.missing_count);
@@ -90,6 +109,9 @@ impl GapSummary {
 
     fn with(mut self, other: Self) -> Self {
         other.counts.into_iter().for_each(|(key, it)| self.counts.entry(key).or_default().add(it));
+        for (key, count) in other.never_sent {
+            self.never_sent.entry(key).or_default().add(count);
+        }
         for (key, marks) in other.marks {
             self.marks_of(key).iter_mut().zip(*marks).for_each(|(all, more)| *all |= more);
         }
@@ -110,20 +132,20 @@ impl Survey {
     fn rule(&self, (at, chunk): (usize, usize), take: impl FnMut(Piece<'_>)) -> anyhow::Result<()> {
         let (gaps, reach) =
             (self.readings[at].load_gaps(chunk)?, &self.readings[at].gaps.chunks[chunk].reach);
-        let mut hearing = Hearing::new(&self.sites, self.owners[at], &gaps);
+        let mut comparison = Comparison::new(&self.sites, self.owners[at], &gaps);
         for (reading, &vantage) in self.readings.iter().zip(&self.owners) {
             for chunk in reading.runs.meeting(reach) {
-                hearing.hear_runs(vantage, &reading.runs.load(chunk)?);
+                comparison.add_runs(vantage, &reading.runs.load(chunk)?);
             }
-            let is_wanted = hearing.wants_gaps_of(vantage);
+            let is_wanted = comparison.wants_gaps_of(vantage);
             for chunk in reading.gaps.meeting(reach).filter(|_| is_wanted) {
-                hearing.hear_gaps(vantage, &reading.load_gaps(chunk)?);
+                comparison.add_gaps(vantage, &reading.load_gaps(chunk)?);
             }
         }
         let mut pieces = Vec::new();
         for (index, gap) in gaps.iter().enumerate() {
             if self.window.touches(gap.times().received()) {
-                hearing.rule(index, gap, &mut pieces);
+                comparison.rule(index, gap, &mut pieces);
             }
         }
         pieces.into_iter().for_each(take);

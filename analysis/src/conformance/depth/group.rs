@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::levels::Levels;
 use super::orders::{ORDERS_MAX, Orders};
 use crate::conformance::Rule;
-use crate::conformance::era::Court;
+use crate::conformance::era::RuleContext;
 use crate::conformance::refdata::Refdata;
 use crate::conformance::tally::{At, Breach, Doubt, Outcome, breach};
 
@@ -41,8 +41,8 @@ impl Group {
     }
 
     /// A publisher may abandon a snapshot when it resets the instrument, and send a fresh one.
-    pub fn judge_interruption(&self, reset_seq: Option<u64>, court: &mut Court<'_>) {
-        let (Some((other, anchor)), run) = (self.interrupter, court.run(Mktdata)) else { return };
+    pub fn judge_interruption(&self, reset_seq: Option<u64>, context: &mut RuleContext<'_>) {
+        let (Some((other, anchor)), run) = (self.interrupter, context.run(Mktdata)) else { return };
         let outcome = match run.doubt_since(self.anchor.saturating_add(1)) {
             _ if reset_seq >= Some(self.anchor) => Outcome::Pass,
             _ if other != self.instrument_id => Outcome::Violation,
@@ -50,8 +50,8 @@ impl Group {
             None if run.has_reached(anchor) => Outcome::Violation,
             None => Outcome::Unverifiable(Doubt::Pending),
         };
-        court.tallies.record(
-            court.either(Rule::Grouping, Rule::LevelGrouping),
+        context.tallies.record(
+            context.either(Rule::Grouping, Rule::LevelGrouping),
             &self.end,
             outcome,
             || {
@@ -68,11 +68,11 @@ impl Group {
         rule: Rule,
         holds: bool,
         at: &At,
-        court: &mut Court<'_>,
+        context: &mut RuleContext<'_>,
         what: impl FnOnce() -> Breach,
     ) {
-        if !holds || court.is_by_order() {
-            court.tallies.check(court.either(rule, Rule::LevelGrouping), at, holds, what);
+        if !holds || context.is_by_order() {
+            context.tallies.check(context.either(rule, Rule::LevelGrouping), at, holds, what);
         }
         if !holds {
             self.flaw = Some(Doubt::Superseded);
@@ -81,9 +81,9 @@ impl Group {
 
     /// Returns whether to keep the record.
     #[inline(always)]
-    fn record(&mut self, tag: u32, at: &At, court: &mut Court<'_>) -> bool {
+    fn record(&mut self, tag: u32, at: &At, context: &mut RuleContext<'_>) -> bool {
         let (instrument_id, id) = (self.instrument_id, self.id);
-        self.check(Rule::GroupTag, tag == id, at, court, || {
+        self.check(Rule::GroupTag, tag == id, at, context, || {
             breach(instrument_id, format_args!("snapshot {id}"), tag)
         });
         self.seen = self.seen.saturating_add(1);
@@ -110,33 +110,41 @@ impl Groups {
 
     /// Ids repeat between instruments, so what follows a hole may be another group's.
     #[inline(always)]
-    pub fn check_run(&mut self, court: &mut Court<'_>) {
-        if self.open.as_ref().is_some_and(|it| court.run(Snapshot).from > it.begin.seq) {
-            self.abandon(Doubt::Loss, court);
+    pub fn check_run(&mut self, context: &mut RuleContext<'_>) {
+        if self.open.as_ref().is_some_and(|it| context.run(Snapshot).from > it.begin.seq) {
+            self.abandon(Doubt::Loss, context);
         }
     }
 
     #[cold]
-    fn abandon(&mut self, why: Doubt, court: &mut Court<'_>) -> Option<u32> {
+    fn abandon(&mut self, why: Doubt, context: &mut RuleContext<'_>) -> Option<u32> {
         let group = self.open.take()?;
         self.is_adrift = true;
-        court.tallies.doubt(court.either(Rule::Grouping, Rule::LevelGrouping), &group.begin, why);
-        court.tallies.doubt(court.audit_rule(), &group.begin, why);
+        context.tallies.doubt(
+            context.either(Rule::Grouping, Rule::LevelGrouping),
+            &group.begin,
+            why,
+        );
+        context.tallies.doubt(context.audit_rule(), &group.begin, why);
         Some(group.instrument_id)
     }
 
     #[inline(always)]
-    fn current(&mut self, what: &str, at: &At, court: &mut Court<'_>) -> Option<&mut Group> {
-        self.check_run(court);
+    fn current(
+        &mut self,
+        what: &str,
+        at: &At,
+        context: &mut RuleContext<'_>,
+    ) -> Option<&mut Group> {
+        self.check_run(context);
         if self.open.is_none() && !std::mem::replace(&mut self.is_adrift, true) {
             let doubt = match self.ended {
-                Some(seq) => court.run(Snapshot).doubt_since(seq),
-                None => {
-                    (court.run(Snapshot).from > 0 || court.is_restart).then_some(Doubt::ColdStart)
-                }
+                Some(seq) => context.run(Snapshot).doubt_since(seq),
+                None => (context.run(Snapshot).from > 0 || context.is_restart)
+                    .then_some(Doubt::ColdStart),
             };
-            let rule = court.either(Rule::Grouping, Rule::LevelGrouping);
-            court.tallies.check_unless(rule, at, false, doubt, || breach(None, "a begin", what));
+            let rule = context.either(Rule::Grouping, Rule::LevelGrouping);
+            context.tallies.check_unless(rule, at, false, doubt, || breach(None, "a begin", what));
         }
         self.open.as_mut()
     }
@@ -147,9 +155,9 @@ impl Groups {
         it: SnapshotBegin<'_>,
         depth_bound: u32,
         at: &At,
-        court: &mut Court<'_>,
+        context: &mut RuleContext<'_>,
     ) -> Option<Group> {
-        self.check_run(court);
+        self.check_run(context);
         self.is_adrift = false;
         let group = Group {
             instrument_id: it.instrument_id(),
@@ -158,7 +166,7 @@ impl Groups {
             counter: it.last_instrument_seq(),
             total: it.total(),
             begin: *at,
-            orders: Orders::expecting(if court.is_by_order() { it.total() } else { 0 }),
+            orders: Orders::expecting(if context.is_by_order() { it.total() } else { 0 }),
             levels: Levels::bounded(depth_bound),
             ..Default::default()
         };
@@ -172,30 +180,30 @@ impl Groups {
         it: SnapshotOrder<'_>,
         refdata: &Refdata,
         at: &At,
-        court: &mut Court<'_>,
+        context: &mut RuleContext<'_>,
     ) {
-        let Some(group) = self.current("an order", at, court) else { return };
+        let Some(group) = self.current("an order", at, context) else { return };
         let (id, order_id) = (group.instrument_id, it.order_id());
-        refdata.bounded(Rule::SnapshotPriceBound, id, it.price(), at, court);
+        refdata.bounded(Rule::SnapshotPriceBound, id, it.price(), at, context);
         if group.total == 0 {
-            group.check(Rule::EmptyGroup, false, at, court, || {
+            group.check(Rule::EmptyGroup, false, at, context, || {
                 breach(id, "no order", format_args!("order {order_id}"))
             });
         }
-        if group.record(it.snapshot_id(), at, court) {
+        if group.record(it.snapshot_id(), at, context) {
             let is_new = group.orders.list(it);
-            group.check(Rule::GroupDuplicate, is_new, at, court, || {
+            group.check(Rule::GroupDuplicate, is_new, at, context, || {
                 breach(id, "each order once", format_args!("order {order_id} again"))
             });
         }
     }
 
     #[inline]
-    pub fn level(&mut self, it: SnapshotLevel<'_>, at: &At, court: &mut Court<'_>) {
-        let Some(group) = self.current("a level", at, court) else { return };
-        if group.record(it.snapshot_id(), at, court) {
+    pub fn level(&mut self, it: SnapshotLevel<'_>, at: &At, context: &mut RuleContext<'_>) {
+        let Some(group) = self.current("a level", at, context) else { return };
+        if group.record(it.snapshot_id(), at, context) {
             let (id, is_new) = (group.instrument_id, group.levels.list(it));
-            group.check(Rule::LevelGrouping, is_new, at, court, || {
+            group.check(Rule::LevelGrouping, is_new, at, context, || {
                 let (side, price, quantity) = (it.side(), it.price(), it.quantity());
                 breach(
                     id,
@@ -206,8 +214,13 @@ impl Groups {
         }
     }
 
-    pub fn end(&mut self, it: SnapshotEnd<'_>, at: &At, court: &mut Court<'_>) -> Option<Group> {
-        self.current("an end", at, court);
+    pub fn end(
+        &mut self,
+        it: SnapshotEnd<'_>,
+        at: &At,
+        context: &mut RuleContext<'_>,
+    ) -> Option<Group> {
+        self.current("an end", at, context);
         (self.ended, self.is_adrift) = (Some(at.seq), false);
         let mut group = Group { end: *at, ..self.open.take()? };
         let Group { instrument_id, total, seen, .. } = group;
@@ -218,24 +231,24 @@ impl Groups {
         let name = |(id, anchor, snapshot)| {
             format!("instrument {id}, anchor {anchor}, snapshot {snapshot}")
         };
-        group.check(Rule::GroupEnd, began == ended, at, court, || {
+        group.check(Rule::GroupEnd, began == ended, at, context, || {
             breach(instrument_id, name(began), name(ended))
         });
-        group.check(Rule::GroupTotal, seen == total, at, court, || {
+        group.check(Rule::GroupTotal, seen == total, at, context, || {
             breach(instrument_id, format_args!("{total} records"), seen)
         });
         if (total, seen) == (0, 0) {
-            group.check(Rule::EmptyGroup, true, at, court, Default::default);
+            group.check(Rule::EmptyGroup, true, at, context, Default::default);
         }
-        if court.is_by_order() || group.flaw.is_none() {
-            court.tallies.pass(court.either(Rule::Grouping, Rule::LevelGrouping), at);
+        if context.is_by_order() || group.flaw.is_none() {
+            context.tallies.pass(context.either(Rule::Grouping, Rule::LevelGrouping), at);
         }
         Some(group)
     }
 
     /// Returns the instrument of the group that was still open.
-    pub fn finish(&mut self, court: &mut Court<'_>) -> Option<u32> {
-        self.check_run(court);
-        self.abandon(Doubt::Truncated, court)
+    pub fn finish(&mut self, context: &mut RuleContext<'_>) -> Option<u32> {
+        self.check_run(context);
+        self.abandon(Doubt::Truncated, context)
     }
 }

@@ -11,7 +11,7 @@ use super::levels::Levels;
 use super::orders::{Orders, Trades};
 use super::recovery::Recovery;
 use crate::conformance::Rule;
-use crate::conformance::era::Court;
+use crate::conformance::era::RuleContext;
 use crate::conformance::tally::{At, Doubt, Outcome, breach};
 
 /// A delta, as it waits to be applied.
@@ -109,9 +109,9 @@ impl Instrument {
         bytes: [u8; OrderExecute::LEN],
         batches: u32,
         at: &At,
-        court: &mut Court<'_>,
+        context: &mut RuleContext<'_>,
     ) {
-        let unbroken_from = court.run(Mktdata).from;
+        let unbroken_from = context.run(Mktdata).from;
         let entry =
             Entry { bytes, counter, batches, seq: at.seq, recv_ns: at.recv_ns, unbroken_from };
         let follows = self
@@ -120,12 +120,14 @@ impl Instrument {
             .or(self.settled.as_ref())
             .is_some_and(|last| last.counter.checked_add(1) == Some(counter));
         if follows && !self.is_reset {
-            court.tallies.pass(court.either(Rule::Density, Rule::LevelDensity), at);
-            court.tallies.pass(court.either(Rule::CounterRestart, Rule::LevelCounterRestart), at);
-            if court.is_by_order() {
-                court.tallies.pass(Rule::CounterWrap, at);
+            context.tallies.pass(context.either(Rule::Density, Rule::LevelDensity), at);
+            context
+                .tallies
+                .pass(context.either(Rule::CounterRestart, Rule::LevelCounterRestart), at);
+            if context.is_by_order() {
+                context.tallies.pass(Rule::CounterWrap, at);
             }
-        } else if !self.judge_counter(&entry, at, court) {
+        } else if !self.judge_counter(&entry, at, context) {
             return;
         }
         self.journal.push_back(entry);
@@ -133,17 +135,17 @@ impl Instrument {
 
     /// Returns whether the delta is a new one.
     #[cold]
-    fn judge_counter(&mut self, entry: &Entry, at: &At, court: &mut Court<'_>) -> bool {
+    fn judge_counter(&mut self, entry: &Entry, at: &At, context: &mut RuleContext<'_>) -> bool {
         let (id, counter, is_reset) = (self.id, entry.counter, std::mem::take(&mut self.is_reset));
         if is_reset {
-            self.recovery.take_if(|it| it.resume(counter, at, court));
+            self.recovery.take_if(|it| it.resume(counter, at, context));
         }
-        let density = court.either(Rule::Density, Rule::LevelDensity);
+        let density = context.either(Rule::Density, Rule::LevelDensity);
         let Some(&last) = self.deltas().next() else {
-            let doubt = (entry.unbroken_from > 0 || court.is_restart).then_some(Doubt::ColdStart);
-            if court.is_by_order() {
+            let doubt = (entry.unbroken_from > 0 || context.is_restart).then_some(Doubt::ColdStart);
+            if context.is_by_order() {
                 let doubt = doubt.or(is_reset.then_some(Doubt::Superseded));
-                court.tallies.check_unless(Rule::FirstValue, at, counter == 1, doubt, || {
+                context.tallies.check_unless(Rule::FirstValue, at, counter == 1, doubt, || {
                     breach(id, 1, counter)
                 });
             }
@@ -156,34 +158,34 @@ impl Instrument {
         let is_copy = twin.filter(|it| it.counter == counter).map(|it| it.bytes == entry.bytes);
 
         if counter == next || last.counter == u32::MAX && counter == 1 {
-            court.tallies.pass(density, at);
-            if court.is_by_order() {
-                court.tallies.check(Rule::CounterWrap, at, last.counter != u32::MAX, || {
+            context.tallies.pass(density, at);
+            if context.is_by_order() {
+                context.tallies.check(Rule::CounterWrap, at, last.counter != u32::MAX, || {
                     breach(id, "a new era before the counter overflows", counter)
                 });
             }
         } else if is_copy == Some(true) {
-            court.is_by_order().then(|| court.tallies.pass(Rule::DivergentDelta, at));
+            context.is_by_order().then(|| context.tallies.pass(Rule::DivergentDelta, at));
             return false;
         } else if counter == 1 && last.counter > 1 {
-            let rule = court.either(Rule::CounterRestart, Rule::LevelCounterRestart);
-            court.tallies.check_unless(rule, at, false, lost, what);
+            let rule = context.either(Rule::CounterRestart, Rule::LevelCounterRestart);
+            context.tallies.check_unless(rule, at, false, lost, what);
         } else if is_copy.is_some() && !is_reset {
-            let rule = court.either(Rule::DivergentDelta, Rule::LevelDensity);
-            court.tallies.check_unless(rule, at, false, lost, || {
+            let rule = context.either(Rule::DivergentDelta, Rule::LevelDensity);
+            context.tallies.check_unless(rule, at, false, lost, || {
                 breach(id, format_args!("the delta that was number {counter}"), "a different one")
             });
-            self.forget_book(court);
+            self.forget_book(context);
             self.floor = at.seq.saturating_add(1);
             return false;
         } else {
             // After a reset, the recovery snapshot says where the counter stands.
             let doubt = lost.or(is_reset.then_some(Doubt::Superseded));
-            court.tallies.check_unless(density, at, false, doubt, what);
+            context.tallies.check_unless(density, at, false, doubt, what);
         }
         if back.is_some() && !is_reset {
             // The journal has to count upwards.
-            self.forget_book(court);
+            self.forget_book(context);
             self.floor = at.seq;
         }
         true
@@ -196,22 +198,22 @@ impl Instrument {
         self.levels = Levels::default();
     }
 
-    pub fn forget_book(&mut self, court: &mut Court<'_>) {
-        self.apply_first(self.journal.len(), court);
+    pub fn forget_book(&mut self, context: &mut RuleContext<'_>) {
+        self.apply_first(self.journal.len(), context);
         self.clear(Doubt::Untrusted);
     }
 
     /// Moves the book on by the journal's first `count` deltas.
-    pub fn apply_first(&mut self, count: usize, court: &mut Court<'_>) {
+    pub fn apply_first(&mut self, count: usize, context: &mut RuleContext<'_>) {
         for _ in 0..count {
             let Some(entry) = self.journal.pop_front() else { break };
             if self.applied.is_some_and(|applied| step(applied, entry.counter) != 1) {
                 let since = self.settled.map_or(0, |it| it.seq);
                 self.clear(entry.doubt_since(since).unwrap_or(Doubt::Untrusted));
             }
-            let is_sound = match court.is_by_order() {
+            let is_sound = match context.is_by_order() {
                 true => {
-                    self.orders.apply(&entry, self.id, self.whole_from.ok_or(self.doubt()), court)
+                    self.orders.apply(&entry, self.id, self.whole_from.ok_or(self.doubt()), context)
                 }
                 false => self.whole_from.is_none() || self.levels.apply(&entry),
             };
@@ -227,25 +229,31 @@ impl Instrument {
         self.spoiled.unwrap_or(Doubt::ColdStart)
     }
 
-    pub fn reset(&mut self, anchor: u64, at: &At, court: &mut Court<'_>) {
-        self.forget_book(court);
+    pub fn reset(&mut self, anchor: u64, at: &At, context: &mut RuleContext<'_>) {
+        self.forget_book(context);
         (self.floor, self.reset_seq, self.is_reset) = (at.seq.min(anchor), Some(at.seq), true);
-        let recovery = court.is_by_order().then(|| Box::new(Recovery::new(self.id, anchor, at)));
+        let recovery = context.is_by_order().then(|| Box::new(Recovery::new(self.id, anchor, at)));
         std::mem::replace(&mut self.recovery, recovery)
-            .inspect(|it| it.give_up(Doubt::Superseded, court));
+            .inspect(|it| it.give_up(Doubt::Superseded, context));
     }
 
-    pub fn begin_snapshot(&mut self, it: SnapshotBegin<'_>, at: &At, court: &mut Court<'_>) {
+    pub fn begin_snapshot(
+        &mut self,
+        it: SnapshotBegin<'_>,
+        at: &At,
+        context: &mut RuleContext<'_>,
+    ) {
         let (id, anchor, snapshot_id) = (self.id, it.anchor_seq(), it.snapshot_id());
         let earlier = self.snapshot.replace((anchor, snapshot_id, at.seq));
         match earlier {
-            _ if !court.is_by_order() => {}
+            _ if !context.is_by_order() => {}
             None => {
-                court.tallies.doubt(Rule::AnchorOrder, at, Doubt::ColdStart);
-                court.tallies.doubt(Rule::SnapshotIdOrder, at, Doubt::ColdStart);
+                context.tallies.doubt(Rule::AnchorOrder, at, Doubt::ColdStart);
+                context.tallies.doubt(Rule::SnapshotIdOrder, at, Doubt::ColdStart);
             }
             Some((last_anchor, last_id, seq)) => {
-                let (lost, tallies) = (court.run(Snapshot).doubt_since(seq), &mut *court.tallies);
+                let (lost, tallies) =
+                    (context.run(Snapshot).doubt_since(seq), &mut *context.tallies);
                 tallies.pass(Rule::RepeatSnapshot, at);
                 tallies.check_unless(Rule::AnchorOrder, at, anchor >= last_anchor, lost, || {
                     breach(id, format_args!("{last_anchor} or more"), anchor)
@@ -262,19 +270,19 @@ impl Instrument {
     }
 
     /// Whether the snapshot is certainly one of the rotation, and not a reset's.
-    pub fn is_regular(&self, group: &Group, court: &Court<'_>) -> bool {
+    pub fn is_regular(&self, group: &Group, context: &RuleContext<'_>) -> bool {
         let is_recovery = self.recovery.as_ref().is_some_and(|it| it.awaits_snapshot());
         !is_recovery
             && self.reset_seq < Some(group.anchor)
-            && court.run(Mktdata).from <= group.anchor
+            && context.run(Mktdata).from <= group.anchor
     }
 
     /// `anchor` is how the check of its anchor ended.
-    pub fn snapshot(&mut self, group: Group, anchor: Outcome, court: &mut Court<'_>) {
-        let (rule, at) = (court.audit_rule(), group.end);
+    pub fn snapshot(&mut self, group: Group, anchor: Outcome, context: &mut RuleContext<'_>) {
+        let (rule, at) = (context.audit_rule(), group.end);
         let is_recovery = self.recovery.as_ref().is_some_and(|it| it.awaits_snapshot())
             || self.reset_seq == Some(group.anchor);
-        self.recovery.take_if(|it| it.snapshot(&group, court));
+        self.recovery.take_if(|it| it.snapshot(&group, context));
         let doubt = match anchor {
             Outcome::Unverifiable(why) => Some(why),
             _ if anchor == Outcome::Violation || group.anchor < self.floor => {
@@ -283,31 +291,31 @@ impl Instrument {
             _ => None,
         };
         if let Some(why) = doubt {
-            court
+            context
                 .is_by_order()
-                .then(|| court.tallies.doubt(Rule::SnapshotCounter, &group.begin, why));
-            return court.tallies.doubt(rule, &at, why);
+                .then(|| context.tallies.doubt(Rule::SnapshotCounter, &group.begin, why));
+            return context.tallies.doubt(rule, &at, why);
         }
-        let is_honest = is_recovery || self.judge_snapshot_counter(&group, court);
+        let is_honest = is_recovery || self.judge_snapshot_counter(&group, context);
         let included = self.journal.partition_point(|it| step(it.counter, group.counter) >= 0);
         let is_behind = self.applied.is_some_and(|applied| step(applied, group.counter) < 0);
         let unusable = match group.flaw {
             None if !is_honest => {
-                Some(if court.is_by_order() { Doubt::Superseded } else { Doubt::Pending })
+                Some(if context.is_by_order() { Doubt::Superseded } else { Doubt::Pending })
             }
             None if is_behind => Some(Doubt::Overflow),
             flaw => flaw,
         };
         if let Some(why) = unusable {
-            return court.tallies.doubt(rule, &at, why);
+            return context.tallies.doubt(rule, &at, why);
         }
-        self.apply_first(included, court);
-        self.audit(group, is_recovery, court);
+        self.apply_first(included, context);
+        self.audit(group, is_recovery, context);
     }
 
     /// Returns whether the book can be lined up by the snapshot's counter.
-    fn judge_snapshot_counter(&self, group: &Group, court: &mut Court<'_>) -> bool {
-        let (anchor, counter, run) = (group.anchor, group.counter, *court.run(Mktdata));
+    fn judge_snapshot_counter(&self, group: &Group, context: &mut RuleContext<'_>) -> bool {
+        let (anchor, counter, run) = (group.anchor, group.counter, *context.run(Mktdata));
         let cut = self.journal.partition_point(|it| it.seq <= anchor);
         let before = self.deltas().nth(self.journal.len() - cut).filter(|it| it.seq <= anchor);
         let after = self.journal.get(cut);
@@ -316,7 +324,7 @@ impl Instrument {
         let doubt = match before {
             Some(_) => after.map_or(run.doubt_since(since), |it| it.doubt_since(since)),
             None if self.settled.is_some() => Some(Doubt::Overflow),
-            None => (run.from > 0 || court.is_restart).then_some(Doubt::ColdStart),
+            None => (run.from > 0 || context.is_restart).then_some(Doubt::ColdStart),
         };
         // A publisher may anchor at the datagram that it has yet to send.
         let is_early = self
@@ -329,9 +337,9 @@ impl Instrument {
             || after.is_some_and(|it| it.counter == counter.wrapping_add(1));
         // Loss can hide deltas, but it cannot invent them.
         let doubt = doubt.filter(|_| before.is_none() || step(last, counter) > 0);
-        if court.is_by_order() {
+        if context.is_by_order() {
             let what = || breach(self.id, last, counter);
-            court.tallies.check_unless(Rule::SnapshotCounter, &group.begin, holds, doubt, what);
+            context.tallies.check_unless(Rule::SnapshotCounter, &group.begin, holds, doubt, what);
             return holds || doubt.is_some();
         }
         holds
@@ -340,29 +348,29 @@ impl Instrument {
     }
 
     /// Compares the book with the snapshot, and then takes the snapshot as the book.
-    fn audit(&mut self, mut group: Group, is_recovery: bool, court: &mut Court<'_>) {
-        let (rule, at, id) = (court.audit_rule(), group.end, self.id);
+    fn audit(&mut self, mut group: Group, is_recovery: bool, context: &mut RuleContext<'_>) {
+        let (rule, at, id) = (context.audit_rule(), group.end, self.id);
         let is_level = self.applied == Some(group.counter);
         let whole_from = self.whole_from.filter(|_| is_level);
-        let difference = whole_from.and_then(|_| match court.is_by_order() {
+        let difference = whole_from.and_then(|_| match context.is_by_order() {
             true => self.orders.difference(&group.orders),
             false => self.levels.difference(&group.levels),
         });
         // The first delta after the anchor knows the gaps up to it, and no later ones.
         let unbroken_from =
-            self.journal.front().map_or(court.run(Mktdata).from, |it| it.unbroken_from);
+            self.journal.front().map_or(context.run(Mktdata).from, |it| it.unbroken_from);
         let outcome = match (whole_from, &difference) {
             (None, _) if is_recovery => Outcome::Na,
             (None, _) if self.whole_from.is_some() => Outcome::Unverifiable(Doubt::Loss),
             (None, _) => Outcome::Unverifiable(self.doubt()),
             (Some(_), None) => Outcome::Pass,
             (Some(from), Some(_)) if unbroken_from > from => Outcome::Unverifiable(Doubt::Loss),
-            _ if court.is_by_order() && self.mismatches + 1 < court.options.confirm_cycles => {
+            _ if context.is_by_order() && self.mismatches + 1 < context.options.confirm_cycles => {
                 Outcome::Suspected
             }
             _ => Outcome::Violation,
         };
-        court.tallies.record(rule, &at, outcome, || {
+        context.tallies.record(rule, &at, outcome, || {
             let (expected, found) = difference.unwrap_or_default();
             breach(id, format_args!("{expected}, from the deltas"), found)
         });
@@ -380,20 +388,20 @@ impl Instrument {
     }
 
     /// Applies what arrived before `until_ns`. `batches` is how many have closed.
-    pub fn sweep(&mut self, until_ns: u64, batches: u32, court: &mut Court<'_>) {
+    pub fn sweep(&mut self, until_ns: u64, batches: u32, context: &mut RuleContext<'_>) {
         self.apply_first(
             self.journal.iter().take_while(|it| it.recv_ns <= until_ns).count(),
-            court,
+            context,
         );
         if self.journal.is_empty() {
             self.journal.shrink_to(4);
-            self.orders.close_batches(batches, court.run(Mktdata).from, self.id, court);
+            self.orders.close_batches(batches, context.run(Mktdata).from, self.id, context);
         }
-        self.recovery.take_if(|it| it.is_missed(court));
+        self.recovery.take_if(|it| it.is_missed(context));
     }
 
-    pub fn finish(&mut self, court: &mut Court<'_>) {
-        self.apply_first(self.journal.len(), court);
-        self.recovery.take().inspect(|it| it.give_up(Doubt::Truncated, court));
+    pub fn finish(&mut self, context: &mut RuleContext<'_>) {
+        self.apply_first(self.journal.len(), context);
+        self.recovery.take().inspect(|it| it.give_up(Doubt::Truncated, context));
     }
 }

@@ -19,7 +19,7 @@ use dz_wire::{Feed, SECOND};
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
-use super::era::Court;
+use super::era::RuleContext;
 use super::refdata::Refdata;
 use super::tally::{At, Doubt, Outcome, breach};
 use super::{INSTRUMENTS_MAX, Rule};
@@ -57,7 +57,7 @@ pub(super) struct Depth {
     manifest: Option<(u16, bool)>,
 }
 
-impl Court<'_> {
+impl RuleContext<'_> {
     /// The same rule has an id of its own on each feed.
     #[inline]
     fn either(&self, by_order: Rule, by_price: Rule) -> Rule {
@@ -97,7 +97,7 @@ impl Depth {
         (bytes, payload): (&[u8], &[u8]),
         refdata: &Refdata,
         at: &At,
-        court: &mut Court<'_>,
+        context: &mut RuleContext<'_>,
     ) {
         let (id, counter, bytes) = match message {
             Message::LevelUpdate(it) => {
@@ -110,54 +110,60 @@ impl Depth {
                 (it.instrument_id(), it.instrument_seq(), padded::<{ OrderCancel::LEN }>(bytes))
             }
             Message::OrderAdd(it) => {
-                refdata.bounded(Rule::AddPriceBound, it.instrument_id(), it.price(), at, court);
+                refdata.bounded(Rule::AddPriceBound, it.instrument_id(), it.price(), at, context);
                 (it.instrument_id(), it.instrument_seq(), padded::<{ OrderAdd::LEN }>(bytes))
             }
             Message::OrderExecute(it) => {
-                refdata.bounded(Rule::FillPriceBound, it.instrument_id(), it.price(), at, court);
+                refdata.bounded(Rule::FillPriceBound, it.instrument_id(), it.price(), at, context);
                 if let Some(own) = self.instrument(it.instrument_id()) {
                     own.trades.fill(it.trade_id(), at);
                 }
                 (it.instrument_id(), it.instrument_seq(), padded::<{ OrderExecute::LEN }>(bytes))
             }
-            Message::SnapshotLevel(it) => return self.groups.level(it, at, court),
-            Message::SnapshotOrder(it) => return self.groups.order(it, refdata, at, court),
-            _ => return self.other(message, payload, at, court),
+            Message::SnapshotLevel(it) => return self.groups.level(it, at, context),
+            Message::SnapshotOrder(it) => return self.groups.order(it, refdata, at, context),
+            _ => return self.other(message, payload, at, context),
         };
         let batches = self.batches.0;
         let Some(instrument) = self.instrument(id) else {
-            return court.tallies.doubt(
-                court.either(Rule::Density, Rule::LevelDensity),
+            return context.tallies.doubt(
+                context.either(Rule::Density, Rule::LevelDensity),
                 at,
                 Doubt::Overflow,
             );
         };
-        instrument.delta(counter, bytes, batches, at, court);
+        instrument.delta(counter, bytes, batches, at, context);
         self.journalled += 1;
         if self.journalled > self.journal_room() {
-            self.shed(court);
+            self.shed(context);
         }
     }
 
-    fn other(&mut self, message: Message<'_>, payload: &[u8], at: &At, court: &mut Court<'_>) {
+    fn other(
+        &mut self,
+        message: Message<'_>,
+        payload: &[u8],
+        at: &At,
+        context: &mut RuleContext<'_>,
+    ) {
         match message {
-            Message::Trade(it) if court.is_by_order() => self.trade(it, payload, at, court),
-            Message::BatchBoundary(it) if court.is_by_order() => self.batch(it, at, court),
+            Message::Trade(it) if context.is_by_order() => self.trade(it, payload, at, context),
+            Message::BatchBoundary(it) if context.is_by_order() => self.batch(it, at, context),
             Message::InstrumentReset(it) => {
                 if let Some(own) = self.instrument(it.instrument_id()) {
-                    own.reset(it.new_anchor_seq(), at, court);
+                    own.reset(it.new_anchor_seq(), at, context);
                 }
             }
             Message::SnapshotBegin(it, depth) => {
                 let depth_bound = depth.map_or(0, |it| it.depth_bound());
-                let interrupted = self.groups.begin(it, depth_bound, at, court);
+                let interrupted = self.groups.begin(it, depth_bound, at, context);
                 interrupted.into_iter().for_each(|group| self.queue(group));
                 if let Some(own) = self.instrument(it.instrument_id()) {
-                    own.begin_snapshot(it, at, court);
+                    own.begin_snapshot(it, at, context);
                 }
             }
             Message::SnapshotEnd(it) => {
-                self.groups.end(it, at, court).into_iter().for_each(|group| self.queue(group));
+                self.groups.end(it, at, context).into_iter().for_each(|group| self.queue(group));
             }
             _ => {}
         }
@@ -168,25 +174,25 @@ impl Depth {
         self.pending.push_back(group);
     }
 
-    fn trade(&mut self, it: Trade<'_>, payload: &[u8], at: &At, court: &mut Court<'_>) {
+    fn trade(&mut self, it: Trade<'_>, payload: &[u8], at: &At, context: &mut RuleContext<'_>) {
         let (id, trade_id) = (it.instrument_id(), it.trade_id());
         let Some(instrument) = self.instrument(id).filter(|_| trade_id != 0) else {
-            return court.tallies.na(Rule::TradeGrouping, at);
+            return context.tallies.na(Rule::TradeGrouping, at);
         };
         let is_its_fill =
             |other| matches!(other, Message::OrderExecute(fill) if fill.trade_id() == trade_id);
         let holds = instrument.trades.has(trade_id)
             || Messages::new(payload).into_iter().flatten().any(is_its_fill);
-        let doubt = instrument.trades.doubt(at, court.run(Mktdata));
-        court.tallies.check_unless(Rule::TradeGrouping, at, holds, doubt, || {
+        let doubt = instrument.trades.doubt(at, context.run(Mktdata));
+        context.tallies.check_unless(Rule::TradeGrouping, at, holds, doubt, || {
             breach(id, format_args!("a fill of trade {trade_id}"), "none")
         });
     }
 
-    fn batch(&mut self, it: BatchBoundary<'_>, at: &At, court: &mut Court<'_>) {
+    fn batch(&mut self, it: BatchBoundary<'_>, at: &At, context: &mut RuleContext<'_>) {
         let id = it.batch_id();
         if let Some((last, seq)) = self.batches.1.replace((id, at.seq)) {
-            let run = court.run(Mktdata);
+            let run = context.run(Mktdata);
             let is_ragged =
                 run.follows_gap && at.send_ns.saturating_sub(run.from_ns) <= GAP_OPEN_NS;
             let outcome = match run.doubt_since(seq) {
@@ -197,7 +203,7 @@ impl Depth {
                 None if is_ragged => Outcome::Suspected,
                 None => Outcome::Violation,
             };
-            court.tallies.record(Rule::BatchOrder, at, outcome, || {
+            context.tallies.record(Rule::BatchOrder, at, outcome, || {
                 breach(None, format_args!("{last} or more"), id)
             });
         }
@@ -216,20 +222,20 @@ impl Depth {
 
     /// `journalled` only rises, so this first finds how many there really are.
     #[cold]
-    fn shed(&mut self, court: &mut Court<'_>) {
+    fn shed(&mut self, context: &mut RuleContext<'_>) {
         let count = |all: &[Instrument]| all.iter().map(Instrument::journalled).sum();
         let crowded = self.journal_room() / 4 * 3;
         self.journalled = count(&self.instruments);
         if self.journalled > crowded {
             let spared = if self.snapshots_lag { HashSet::default() } else { self.in_hand() };
             let others = self.instruments.iter_mut().filter(|it| !spared.contains(&it.id));
-            others.for_each(|it| it.apply_first(it.journalled().div_ceil(2), court));
+            others.for_each(|it| it.apply_first(it.journalled().div_ceil(2), context));
             self.journalled = count(&self.instruments);
             self.snapshots_lag |= self.journalled > crowded;
         }
     }
 
-    pub fn after_summary(&mut self, refdata: &Refdata, court: &mut Court<'_>) {
+    pub fn after_summary(&mut self, refdata: &Refdata, context: &mut RuleContext<'_>) {
         // A book that is delisted goes with no cancels.
         if let Some(seq) = refdata.manifest.map(|it| it.seq) {
             let (known, is_pruned) = self.manifest.get_or_insert((seq, true));
@@ -243,11 +249,11 @@ impl Depth {
                 self.instruments
                     .iter_mut()
                     .filter(|it| !kept.contains(&it.id))
-                    .for_each(|it| it.forget_book(court));
+                    .for_each(|it| it.forget_book(context));
             }
         }
-        if court.is_by_order() {
-            self.rotation.judge(refdata, court);
+        if context.is_by_order() {
+            self.rotation.judge(refdata, context);
         }
     }
 
@@ -257,9 +263,9 @@ impl Depth {
     }
 
     /// Judges the snapshots that mktdata has caught up with, and those that arrived before `until_ns`.
-    pub fn settle(&mut self, until_ns: Option<u64>, court: &mut Court<'_>) {
+    pub fn settle(&mut self, until_ns: Option<u64>, context: &mut RuleContext<'_>) {
         while let Some(group) = self.pending.front() {
-            let (run, begin) = (*court.run(Mktdata), group.begin);
+            let (run, begin) = (*context.run(Mktdata), group.begin);
             let is_overdue =
                 until_ns >= Some(group.end.recv_ns) || self.pending_records > PENDING_MAX;
             let anchor = match run.latest {
@@ -272,48 +278,48 @@ impl Depth {
             let Some(group) = self.pending.pop_front() else { return };
             self.pending_records -= group.weight();
             let Some(instrument) = self.instrument(group.instrument_id) else {
-                court.tallies.doubt(court.audit_rule(), &group.end, Doubt::Overflow);
+                context.tallies.doubt(context.audit_rule(), &group.end, Doubt::Overflow);
                 continue;
             };
             if group.interrupter.is_some() {
-                group.judge_interruption(instrument.reset_seq, court);
+                group.judge_interruption(instrument.reset_seq, context);
                 continue;
             }
-            if court.is_by_order() {
-                court.tallies.record(Rule::AnchorExists, &begin, anchor, || {
+            if context.is_by_order() {
+                context.tallies.record(Rule::AnchorExists, &begin, anchor, || {
                     let latest = run.latest.unwrap_or_default().seq;
                     breach(group.instrument_id, format_args!("at most {latest}"), group.anchor)
                 });
             }
-            let (id, is_regular) = (group.instrument_id, instrument.is_regular(&group, court));
+            let (id, is_regular) = (group.instrument_id, instrument.is_regular(&group, context));
             let is_late = instrument.has_passed(group.anchor);
-            instrument.snapshot(group, anchor, court);
+            instrument.snapshot(group, anchor, context);
             self.snapshots_lag |= is_late;
-            self.rotation.snapshot(id, is_regular && anchor == Outcome::Pass, &begin, court);
+            self.rotation.snapshot(id, is_regular && anchor == Outcome::Pass, &begin, context);
         }
     }
 
-    pub fn sweep(&mut self, now_ns: u64, court: &mut Court<'_>) {
+    pub fn sweep(&mut self, now_ns: u64, context: &mut RuleContext<'_>) {
         let until_ns = now_ns.saturating_sub(PATIENCE_NS);
-        self.groups.check_run(court);
-        self.settle(Some(until_ns), court);
+        self.groups.check_run(context);
+        self.settle(Some(until_ns), context);
         let in_hand = self.in_hand();
         for instrument in self.instruments.iter_mut().filter(|it| !in_hand.contains(&it.id)) {
-            instrument.sweep(until_ns, self.batches.0, court);
+            instrument.sweep(until_ns, self.batches.0, context);
         }
     }
 
-    pub fn finish(&mut self, refdata: &Refdata, court: &mut Court<'_>) {
-        let cut_short = self.groups.finish(court);
-        self.settle(Some(u64::MAX), court);
+    pub fn finish(&mut self, refdata: &Refdata, context: &mut RuleContext<'_>) {
+        let cut_short = self.groups.finish(context);
+        self.settle(Some(u64::MAX), context);
         for instrument in &mut self.instruments {
             if cut_short != Some(instrument.id) {
-                instrument.sweep(u64::MAX, self.batches.0, court);
+                instrument.sweep(u64::MAX, self.batches.0, context);
             }
-            instrument.finish(court);
+            instrument.finish(context);
         }
-        if court.is_by_order() && court.run(Snapshot).latest.is_some() {
-            self.rotation.finish(refdata, court);
+        if context.is_by_order() && context.run(Snapshot).latest.is_some() {
+            self.rotation.finish(refdata, context);
         }
     }
 }

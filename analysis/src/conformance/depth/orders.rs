@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::instrument::Entry;
 use crate::conformance::Rule;
-use crate::conformance::era::Court;
+use crate::conformance::era::RuleContext;
 use crate::conformance::port::Run;
 use crate::conformance::tally::{At, Doubt, Tallies, breach};
 use crate::loss::GAP_OPEN_NS;
@@ -133,12 +133,12 @@ impl Orders {
         entry: &Entry,
         instrument_id: u32,
         whole: Result<u64, Doubt>,
-        court: &mut Court<'_>,
+        context: &mut RuleContext<'_>,
     ) -> bool {
         if !self.emptied.is_empty() {
-            self.close_batches(entry.batches, entry.unbroken_from, instrument_id, court);
+            self.close_batches(entry.batches, entry.unbroken_from, instrument_id, context);
         }
-        let (bytes, tallies) = (&entry.bytes[..], &mut *court.tallies);
+        let (bytes, tallies) = (&entry.bytes[..], &mut *context.tallies);
         let mut case = Case { entry, at: entry.at(), instrument_id, whole, tallies };
         match bytes[0] {
             0x10 => OrderAdd::new(bytes).map(|it| self.add(it, &mut case)),
@@ -258,12 +258,12 @@ impl Orders {
         batches: u32,
         unbroken_from: u64,
         instrument_id: u32,
-        court: &mut Court<'_>,
+        context: &mut RuleContext<'_>,
     ) {
         for (id, _, at) in self.emptied.extract_if(.., |(_, then, _)| *then != batches) {
             let holds = self.resting.get(&id).is_none_or(|it| it.quantity > 0);
             let lost = (unbroken_from > at.seq).then_some(Doubt::Loss);
-            court.tallies.check_unless(Rule::BatchAtomicity, &at, holds, lost, || {
+            context.tallies.check_unless(Rule::BatchAtomicity, &at, holds, lost, || {
                 breach(
                     instrument_id,
                     format_args!("order {id} to have gone"),

@@ -6,7 +6,7 @@ use dz_wire::PortRole::{Refdata as REFDATA, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use crate::conformance::Rule;
-use crate::conformance::era::Court;
+use crate::conformance::era::RuleContext;
 use crate::conformance::refdata::Refdata;
 use crate::conformance::tally::{At, Doubt, breach};
 
@@ -29,8 +29,8 @@ pub(super) struct Rotation {
 
 impl Rotation {
     /// A snapshot that may be a reset's covers its instrument, and is no turn.
-    pub fn snapshot(&mut self, id: u32, is_turn: bool, begin: &At, court: &Court<'_>) {
-        if !court.is_by_order() {
+    pub fn snapshot(&mut self, id: u32, is_turn: bool, begin: &At, context: &RuleContext<'_>) {
+        if !context.is_by_order() {
             return;
         }
         let (seen, turn) = self.latest.entry(id).or_default();
@@ -46,7 +46,7 @@ impl Rotation {
     }
 
     /// Call after each summary.
-    pub fn judge(&mut self, refdata: &Refdata, court: &mut Court<'_>) {
+    pub fn judge(&mut self, refdata: &Refdata, context: &mut RuleContext<'_>) {
         let Some(manifest) = refdata.manifest.filter(|_| refdata.is_complete()) else { return };
         let Some((first, start, end)) =
             self.closed.take_if(|(.., end)| manifest.latest.send_ns > end.send_ns)
@@ -54,28 +54,28 @@ impl Rotation {
             return;
         };
         // The set may be newer than the rotations, unless its manifest was there first.
-        let is_from_start = court.run(REFDATA).from == 0 && !manifest.is_change;
+        let is_from_start = context.run(REFDATA).from == 0 && !manifest.is_change;
         let changed =
             (!is_from_start && manifest.first.send_ns > start.send_ns).then_some(Doubt::Transition);
-        let doubt = court.run(Snapshot).doubt_since(start.seq).or(changed);
+        let doubt = context.run(Snapshot).doubt_since(start.seq).or(changed);
         self.has_judged = true;
         for id in refdata.set().into_iter().flatten() {
             let holds = self.latest.get(&id).is_some_and(|(seen, _)| *seen >= first);
-            court.tallies.check_unless(Rule::RoundRobin, &end, holds, doubt, || {
+            context.tallies.check_unless(Rule::RoundRobin, &end, holds, doubt, || {
                 breach(id, format_args!("a snapshot since number {}", start.seq), "none")
             });
         }
     }
 
-    pub fn finish(&mut self, refdata: &Refdata, court: &mut Court<'_>) {
-        self.judge(refdata, court);
-        let Some(at) = court.run(Snapshot).latest.filter(|_| !self.has_judged) else { return };
+    pub fn finish(&mut self, refdata: &Refdata, context: &mut RuleContext<'_>) {
+        self.judge(refdata, context);
+        let Some(at) = context.run(Snapshot).latest.filter(|_| !self.has_judged) else { return };
         let Some(set) = refdata.set() else {
-            return court.tallies.doubt(Rule::RoundRobin, &at, Doubt::ColdStart);
+            return context.tallies.doubt(Rule::RoundRobin, &at, Doubt::ColdStart);
         };
         for holds in set.iter().map(|id| self.latest.contains_key(id)) {
             let doubt = Some(Doubt::InsufficientWindow);
-            court.tallies.check_unless(Rule::RoundRobin, &at, holds, doubt, Default::default);
+            context.tallies.check_unless(Rule::RoundRobin, &at, holds, doubt, Default::default);
         }
     }
 }

@@ -35,8 +35,8 @@ pub(super) fn judge(
     let pairs = cases.iter().flat_map(|Case { sides: [ours, theirs], pairing, .. }| {
         pairing.pairs.iter().map(|&(a, b)| [&ours[a as usize], &theirs[b as usize]])
     });
-    let court = Court { publisher, archived, venue, bearings: Bearings::of(pairs) };
-    cases.iter().for_each(|case| court.hear(case, report));
+    let evidence = Evidence { publisher, archived, venue, bearings: Bearings::of(pairs) };
+    cases.iter().for_each(|case| evidence.judge(case, report));
 }
 
 impl<'a> Case<'a> {
@@ -60,15 +60,15 @@ impl<'a> Case<'a> {
     }
 }
 
-struct Court<'a> {
+struct Evidence<'a> {
     publisher: &'a Publisher,
     archived: &'a Archived,
     venue: &'a Doubts,
     bearings: Bearings,
 }
 
-impl Court<'_> {
-    fn hear(&self, case: &Case<'_>, report: &mut Report) {
+impl Evidence<'_> {
+    fn judge(&self, case: &Case<'_>, report: &mut Report) {
         let (Case { instrument, sides: [ours, theirs], pairing, .. }, summary) =
             (case, &mut report.summary);
         summary.re_lowered += ours.len() as u64;

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use dz_analysis::conformance::Options;
-use jiff::SignedDuration;
 
 use crate::config::read_text;
 
@@ -32,11 +31,8 @@ pub struct Judging {
     pub expect_definition_cycle: Option<u64>,
 }
 
-fn nanoseconds(text: &str) -> Result<u64, &'static str> {
-    let parsed = if text == "0" { Some(SignedDuration::ZERO) } else { text.parse().ok() };
-    parsed
-        .and_then(|it| it.as_nanos().try_into().ok())
-        .ok_or("not a duration such as 500ms, 1.5s or 1m30s")
+fn nanoseconds(text: &str) -> Result<u64, String> {
+    text.parse().map(|crate::config::Interval(ns)| ns)
 }
 
 impl Judging {

@@ -8,7 +8,7 @@ use dz_schemas::{Reason, Verdict};
 use dz_storage::{Window, format_micros};
 use dz_wire::{Cause, Loss};
 
-use super::warnings::warnings;
+use super::warnings::{uncovered, warnings};
 use crate::commands::inputs::Narrowing;
 use crate::text::{counted, duration, number, series};
 
@@ -76,25 +76,48 @@ impl<'a> Report<'a> {
         self.totals(|_, _| ()).into_values().next().unwrap_or_default()
     }
 
+    /// What a publisher never sent counts once. Any other loss counts wherever it happened.
+    fn by_verdict(&self) -> BTreeMap<Verdict, Count> {
+        let mut totals = self.totals(|reason, _| reason.verdict());
+        totals.entry(Verdict::Publisher).and_modify(|count| *count = self.summary.never_sent());
+        totals
+    }
+
     pub(super) fn headline(&self) -> String {
-        let (survey, Count { missing, gaps }) = (self.survey, self.missing());
-        if gaps == 0 {
-            return match survey.span_ns() {
-                Some(_) => "No sequence number is missing.".into(),
-                None if self.narrowed.is_empty() => "No feed datagrams.".into(),
-                None => format!("No feed datagrams with {}.", self.narrowed),
-            };
+        let mut total = Count::default();
+        self.by_verdict().into_values().for_each(|count| total.add(count));
+        if total.gaps == 0 {
+            return self.headline_without_gaps();
         }
-        let (missing, gaps) = (counted(missing, "datagram"), counted(gaps, "gap"));
-        match self.totals(|_, vantage| vantage).len() {
-            1 => format!("{missing} missing in {gaps}."),
+        let (missing, gaps) = (counted(total.missing, "datagram"), counted(total.gaps, "gap"));
+        let summed = self.summary.counts.keys().filter(|it| it.0.verdict() != Verdict::Publisher);
+        match BTreeSet::from_iter(summed.map(|(_, vantage)| vantage)).len() {
+            0 | 1 => format!("{missing} missing in {gaps}."),
             count => format!("{missing} missing in {gaps}, summed over {count} recorders."),
+        }
+    }
+
+    /// A gap needs an arrival after it, so finding none is not always an all-clear.
+    fn headline_without_gaps(&self) -> String {
+        let heard_elsewhere = self.silences.iter().find_map(|it| Some((it, it.heard_at?)));
+        if self.survey.span_ns().is_none() {
+            match self.narrowed.as_str() {
+                "" => "No feed datagrams.".into(),
+                narrowed => format!("No feed datagrams with {narrowed}."),
+            }
+        } else if let Some((silence, other)) = heard_elsewhere {
+            let [silent, other] = [silence.part.vantage, other].map(|it| self.survey.name(it));
+            format!("No gap was found, but {silent} heard nothing of a channel while {other} did.")
+        } else if uncovered(self.survey).is_some() {
+            "No gap was found, but the inputs do not cover all of the time.".into()
+        } else {
+            "No sequence number is missing.".into()
         }
     }
 
     /// Whose fault it was, in one sentence.
     pub(super) fn blame(&self) -> Option<String> {
-        let mut totals = Vec::from_iter(self.totals(|reason, _| reason.verdict()));
+        let mut totals = Vec::from_iter(self.by_verdict());
         totals.sort_by_key(|(_, count)| std::cmp::Reverse(count.missing));
         let share = |(verdict, count): &(_, Count)| {
             format!("{} {}", number(count.missing), culprit(*verdict))

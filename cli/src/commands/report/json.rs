@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use dz_analysis::incident::{Spread, Standing, Stream};
+use dz_analysis::incident::{Distribution, Standing, Stream};
 use dz_query::report::{Part, Ruled, Survey};
 use dz_schemas::{Reason, Time, Verdict};
 use dz_wire::{ChannelInstance, PortRole};
@@ -133,9 +133,9 @@ fn place<'a>(part: Part<'a>) -> (usize, Option<&'a str>) {
     (part.vantage, part.recording.feed.as_deref())
 }
 
-fn percentiles(spread: &Spread) -> Value {
+fn percentiles(distribution: &Distribution) -> Value {
     let shares = [("min", 0.0), ("p50", 0.5), ("p99", 0.99), ("p999", 0.999), ("max", 1.0)];
-    shares.into_iter().map(|(name, share)| (name, spread.quantile(share))).collect()
+    shares.into_iter().map(|(name, share)| (name, distribution.quantile(share))).collect()
 }
 
 pub fn write(out: &mut impl Write, survey: &Survey, errors: &[String]) -> anyhow::Result<()> {

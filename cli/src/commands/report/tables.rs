@@ -132,16 +132,22 @@ impl Report<'_> {
     pub(super) fn latency_table(&self) -> Table {
         let mut all: Vec<_> = (self.survey.parts())
             .flat_map(|part| part.reading.traffic.latency.iter().map(move |it| (part, it)))
-            .filter(|(_, (_, spread))| spread.count() > 0)
+            .filter(|(_, (_, distribution))| distribution.count() > 0)
             .collect();
-        all.sort_by_cached_key(|(_, (_, spread))| Reverse(spread.quantile(0.99)));
+        all.sort_by_cached_key(|(_, (_, distribution))| Reverse(distribution.quantile(0.99)));
         let headings = ["site", "feed", "source", ">min", ">p50", ">p99", ">p99.9", ">max"];
-        Table::new("Latency, from send to receive", headings, &all, |(part, (source, spread))| {
-            let [a, b, c, d, e] =
-                [0.0, 0.5, 0.99, 0.999, 1.0].map(|it| latency(spread.quantile(it)));
-            let source = if source.is_unspecified() { "others".into() } else { source.to_string() };
-            [self.name(part.vantage), series(part.feeds()), source, a, b, c, d, e]
-        })
+        Table::new(
+            "Latency, from send to receive",
+            headings,
+            &all,
+            |(part, (source, distribution))| {
+                let [a, b, c, d, e] =
+                    [0.0, 0.5, 0.99, 0.999, 1.0].map(|it| latency(distribution.quantile(it)));
+                let source =
+                    if source.is_unspecified() { "others".into() } else { source.to_string() };
+                [self.name(part.vantage), series(part.feeds()), source, a, b, c, d, e]
+            },
+        )
     }
 
     pub(super) fn race_table(&self) -> Table {

@@ -26,7 +26,7 @@ pub fn warnings(survey: &Survey, unread: usize) -> Vec<String> {
 }
 
 /// A gap needs an arrival on each side, so nothing is known beyond a vantage's ends.
-fn uncovered(survey: &Survey) -> Option<String> {
+pub fn uncovered(survey: &Survey) -> Option<String> {
     let mut spans = vec![None; survey.vantages.len()];
     for Part { vantage, recording, reading } in survey.parts() {
         let objects = recording.inputs.iter().filter(|it| it.stem().is_some());

@@ -100,14 +100,14 @@ impl Poster<'_> {
 }
 
 #[derive(Default)]
-struct Tally {
+struct DerivedTotals {
     totals: Totals,
     objects: u64,
     messages: u64,
     unused: Refusals,
 }
 
-impl Tally {
+impl DerivedTotals {
     fn add(&mut self, object: &Object, Derived { counts, unused }: Derived, totals: &Totals) {
         self.totals.add(totals);
         (self.objects, self.messages) = (self.objects + 1, self.messages + counts.message_count);
@@ -141,7 +141,7 @@ impl Args {
         A: Adapter + Default + Serialize + DeserializeOwned,
     {
         logging::start("dz-recorder", Default::default())?;
-        let (problems, sink, mut tally) = (told_problems(), self.sink()?, Tally::default());
+        let (problems, sink, mut tally) = (told_problems(), self.sink()?, DerivedTotals::default());
         let poster =
             Poster { sink: &*sink, blocks: RefCell::default(), failure: RefCell::default() };
         let post = |blocks| poster.add(blocks, sink.batching().min_rows);

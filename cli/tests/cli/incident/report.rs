@@ -83,7 +83,8 @@ fn gaps_beyond_what_memory_holds_keep_their_verdicts_and_their_order_and_fit_one
             == expected.collect::<Value>()
     );
     let said = rig.run("report ams fra").ok().out;
-    assert!(said.starts_with("40,000 datagrams missing in 40,000 gaps"), "{said}");
+    assert!(said.starts_with("30,000 datagrams missing in 30,000 gaps"), "{said}");
+    assert!(said.contains("10,000 by the publisher"), "{said}");
     assert!(said.contains("20,000 on the path") && said.lines().count() <= 48, "{said}");
 
     // Only an object's end shows that it was cut, by when its gaps have left memory.

@@ -84,3 +84,14 @@ fn two_excerpts_of_one_recording_each_keep_their_rows() {
     let tables = ["apart/datagram", "together/datagram", "apart/sequence_gap"];
     assert_eq!(tables.map(count), [198, 198, 2]);
 }
+
+#[test]
+fn a_site_that_stops_hearing_while_another_goes_on_gets_no_all_clear() {
+    let (rig, sent) = (Rig::offline(), publish(3000, 10 * MILLISECOND, &[]));
+    for (site, lost) in [("ams", 0..0), ("fra", 1000..3000), ("nyc", 0..0)] {
+        record(&rig, (site, site), (&sent, 200), without(lost));
+    }
+    let said = rig.run("report ams fra").ok().out;
+    assert!(said.starts_with("No gap was found, but") && said.contains("nothing at fra"), "{said}");
+    assert!(rig.run("report ams nyc").ok().out.starts_with("No sequence number is missing."));
+}

@@ -8,21 +8,21 @@ const OFFSET_FROM_NS: u64 = 10 * SECOND;
 
 /// Nanoseconds, to three digits. The least and the greatest are exact.
 #[derive(Clone, Debug)]
-pub struct Spread {
+pub struct Distribution {
     origin: i64,
     /// Distances below the origin, and from it upward.
     sides: [Histogram<u64>; 2],
     range: Option<(i64, i64)>,
 }
 
-impl Default for Spread {
+impl Default for Distribution {
     fn default() -> Self {
         let sides = [(); 2].map(|()| Histogram::new(3).expect("a valid precision"));
         Self { origin: 0, sides, range: None }
     }
 }
 
-impl Spread {
+impl Distribution {
     #[inline]
     pub fn record(&mut self, ns: i64) {
         if self.range.is_none() && ns.unsigned_abs() > OFFSET_FROM_NS {
@@ -64,12 +64,13 @@ mod tests {
     #[test]
     fn quantiles_are_within_a_thousandth_on_both_sides_of_zero_and_beside_a_wrong_clock() {
         for (seed, offset) in (0..).zip([0, -400_000, -2_000_000, 100_000_000 * SECOND as i64]) {
-            let (mut rng, mut spread) = (fastrand::Rng::with_seed(seed), Spread::default());
+            let (mut rng, mut distribution) =
+                (fastrand::Rng::with_seed(seed), Distribution::default());
             let mut values: Vec<_> = (0..1000).map(|_| offset + rng.i64(0..1_000_000)).collect();
-            values.iter().for_each(|it| spread.record(*it));
+            values.iter().for_each(|it| distribution.record(*it));
             values.sort_unstable();
             for (share, at) in [(0.0, 0), (0.25, 249), (0.5, 499), (0.99, 989), (1.0, 999)] {
-                let error = spread.quantile(share).unwrap().abs_diff(values[at]);
+                let error = distribution.quantile(share).unwrap().abs_diff(values[at]);
                 assert!(error <= 2000, "seed {seed}, {share}: off by {error}");
             }
         }

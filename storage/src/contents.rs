@@ -10,7 +10,7 @@ const INSTANCES_MAX: usize = 4096;
 const LOSSES_MAX: usize = 1024;
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct Contents {
     /// By port role.
     pub packets: [u64; 3],
     /// The least and greatest receive time.
@@ -33,7 +33,7 @@ pub(crate) struct Payloads {
     latest: usize,
 }
 
-impl Tally {
+impl Contents {
     #[inline]
     pub fn packet(&mut self, role: usize, recv_ns: u64, frame: &[u8], inspection: Inspection) {
         self.packets[role] += 1;

@@ -35,7 +35,7 @@ impl Ends {
 
 /// Give it the first pass with [`Self::learn`], and then call [`Self::finish`].
 #[derive(Debug)]
-pub struct Reprise {
+pub struct Renumbering {
     /// Says which channels number their ports from one counter.
     fold: LossFold,
     shared: HashSet<Channel>,
@@ -43,7 +43,7 @@ pub struct Reprise {
     ports: HashMap<Stream, Ends>,
 }
 
-impl Default for Reprise {
+impl Default for Renumbering {
     fn default() -> Self {
         let (mut fold, shared, channels, ports): (LossFold, _, _, _) = Default::default();
         fold.open(&Opening::default());
@@ -55,7 +55,7 @@ fn channel((instance, group): Stream) -> Channel {
     (instance.source_addr, group, instance.channel_id)
 }
 
-impl Reprise {
+impl Renumbering {
     pub fn learn(&mut self, datagram: &Datagram<'_>) {
         let Some((instance, header)) = datagram.sequenced() else { return };
         let (stream, at) =

@@ -4,7 +4,7 @@ use dz_wire::{Cause, Loss, Note, PortRole, SpanKey};
 
 use super::{Full, LINGER, Now, Sink};
 
-struct Debt {
+struct Undeclared {
     key: SpanKey,
     from_ns: u64,
     /// The sink has the note that opens it.
@@ -20,30 +20,30 @@ struct Settled {
     at: Now,
 }
 
-/// What is about to follow the debts.
+/// What is about to follow the losses.
 #[derive(Clone, Copy)]
 pub(super) enum Next {
     Packet {
         role: PortRole,
         recv_ns: u64,
     },
-    /// Nothing is queued. A debt that no packet follows is written after a while.
+    /// Nothing is queued. A loss that no packet follows is written after a while.
     Quiet(Now),
     /// Nothing more will come.
     End(Now),
     Unknown,
 }
 
-/// At most one debt for each cause and role, so a stuck sink costs precision but no memory.
-pub(super) struct Debts {
+/// At most one for each cause and role, so a stuck sink costs precision but no memory.
+pub(super) struct UndeclaredLosses {
     ring: u16,
-    open: Vec<Debt>,
+    open: Vec<Undeclared>,
     doubt_ns: Option<u64>,
     /// A packet must not be written before [`Self::declare`] has run.
     pub pending: bool,
 }
 
-impl Debts {
+impl UndeclaredLosses {
     pub fn new(ring: u16) -> Self {
         Self { ring, open: Vec::with_capacity(8), doubt_ns: None, pending: false }
     }
@@ -52,21 +52,21 @@ impl Debts {
         self.open.is_empty() && self.doubt_ns.is_none()
     }
 
-    fn debt(&mut self, cause: Cause, role: Option<PortRole>, from_ns: u64) -> &mut Debt {
+    fn entry(&mut self, cause: Cause, role: Option<PortRole>, from_ns: u64) -> &mut Undeclared {
         self.pending = true;
         let key = SpanKey { ring: self.ring, cause, role };
-        let index = self.open.iter().position(|debt| debt.key == key).unwrap_or_else(|| {
-            self.open.push(Debt { key, from_ns, announced: false, settled: None });
+        let index = self.open.iter().position(|entry| entry.key == key).unwrap_or_else(|| {
+            self.open.push(Undeclared { key, from_ns, announced: false, settled: None });
             self.open.len() - 1
         });
-        let debt = &mut self.open[index];
-        debt.from_ns = debt.from_ns.min(from_ns);
-        debt
+        let entry = &mut self.open[index];
+        entry.from_ns = entry.from_ns.min(from_ns);
+        entry
     }
 
     /// From here on packets may be lost, until [`Self::settle`].
     pub fn open(&mut self, cause: Cause, from_ns: u64) {
-        if let Some(settled) = &mut self.debt(cause, None, from_ns).settled {
+        if let Some(settled) = &mut self.entry(cause, None, from_ns).settled {
             settled.not_before_ns = u64::MAX;
         }
     }
@@ -80,16 +80,16 @@ impl Debts {
         count: u64,
         at: Now,
     ) {
-        let debt = self.debt(cause, role, from_ns);
-        let earlier = debt.settled.as_ref().and_then(|settled| settled.count).unwrap_or(0);
-        debt.settled = Some(Settled { count: Some(earlier + count), not_before_ns: 0, at });
+        let entry = self.entry(cause, role, from_ns);
+        let earlier = entry.settled.as_ref().and_then(|settled| settled.count).unwrap_or(0);
+        entry.settled = Some(Settled { count: Some(earlier + count), not_before_ns: 0, at });
     }
 
     /// Sight returned at `to_ns`, which may be after packets that are still queued.
     pub fn end_blindness(&mut self, to_ns: u64, at: Now) {
-        let blind = self.open.iter_mut().find(|debt| debt.key.cause == Cause::Blind);
-        if let Some(debt) = blind {
-            debt.settled = Some(Settled { count: None, not_before_ns: to_ns, at });
+        let blind = self.open.iter_mut().find(|entry| entry.key.cause == Cause::Blind);
+        if let Some(entry) = blind {
+            entry.settled = Some(Settled { count: None, not_before_ns: to_ns, at });
         }
     }
 
@@ -108,11 +108,11 @@ impl Debts {
             self.doubt_ns = None;
         }
         let mut index = 0;
-        while let Some(debt) = self.open.get_mut(index) {
-            let loss = debt.ending(next);
-            if !debt.announced && (worth_a_file || loss.is_some()) {
-                sink.note(&Note::Opens { key: debt.key, at_ns: debt.from_ns })?;
-                debt.announced = true;
+        while let Some(entry) = self.open.get_mut(index) {
+            let loss = entry.ending(next);
+            if !entry.announced && (worth_a_file || loss.is_some()) {
+                sink.note(&Note::Opens { key: entry.key, at_ns: entry.from_ns })?;
+                entry.announced = true;
             }
             let Some(loss) = loss else {
                 index += 1;
@@ -126,7 +126,7 @@ impl Debts {
     }
 }
 
-impl Debt {
+impl Undeclared {
     /// The loss, if it ends before `next`.
     fn ending(&self, next: Next) -> Option<Loss> {
         let SpanKey { cause, role, .. } = self.key;
