@@ -192,12 +192,17 @@ fn the_distance_between_two_counters_that_take_turns_is_no_clean_gap() {
 
 #[test]
 fn a_late_arrival_is_held_however_many_gaps_have_closed_since() {
-    let mut tape = Tape::new(MILLISECOND);
-    tape.play((0..2000).filter(|seq| seq % 2 == 0).chain(2000..9000));
-    tape.arrive(PortRole::Mktdata, 1, 0);
-    let (gaps, findings) = tape.finish();
-    assert_eq!((gaps.len(), findings.coverage[0].late_count), (1000, 1));
-    assert!(findings.runs.iter().any(|it| (it.first_seq, it.last_seq) == (1, 1)));
+    // Past the limit, the copy of 2 is taken for late too.
+    for (gap_count, late, duplicates) in [(8000, 1, 1), (20_000, 2, 0)] {
+        let mut tape = Tape::new(MILLISECOND);
+        let end = 2 * gap_count;
+        tape.play((0..end).step_by(2).chain(end..end + 7000));
+        [1, 2].into_iter().for_each(|seq| tape.arrive(PortRole::Mktdata, seq, 0));
+        let (gaps, Findings { coverage, runs, .. }) = tape.finish();
+        assert_eq!(gaps.len() as u64, gap_count);
+        assert_eq!((coverage[0].late_count, coverage[0].duplicate_count), (late, duplicates));
+        assert!(runs.iter().any(|it| (it.first_seq, it.last_seq) == (1, 1)));
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use dz_wire::sequence::WINDOW;
 use serde::{Deserialize, Serialize};
 
 /// Closed gaps that are remembered apart, to tell a late arrival from a duplicate.
-const CLOSED_MAX: usize = 256;
+const CLOSED_MAX: usize = 8192;
 /// Another counter's number does not fall into so short a hole by chance.
 const SHORT_HOLE_MAX: u64 = 8;
 
