@@ -176,6 +176,7 @@ fn port_role(out: &mut Exposition, labels: &Labels, it: &RoleCounters, writer_dr
     out.count(("bytes_total", "Their payload bytes on the wire."), labels, it.bytes);
     out.count(("corrupt_datagrams_total", "Datagrams with a bad UDP checksum. They count nowhere else."), labels, it.corrupt);
     out.count(("capture_drops_total", "The recorder's own drops, in socket mode."), labels, it.socket_drops + writer_drops);
+    out.count(("rejoins_total", "Always 0; see dz_recorder_capture_rejoins_total."), labels, 0);
     let stamps = ("recv_timestamps_total", "Datagrams by who stamped them.");
     let unreadable = ("unreadable_datagrams_total", "Datagrams with no readable header.");
     let violations = ("declared_length_violations_total", "Datagrams whose length field is outside 24 to 1232.");
