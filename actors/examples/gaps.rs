@@ -19,7 +19,7 @@ fn main() -> anyhow::Result<()> {
         let (mut fold, mut decoder) = (LossFold::default(), Decoder::default());
         for listed in inputs {
             let input = listed.input()?;
-            let mut opened = dz_query::open(&input, identity, feed.as_deref(), false)?;
+            let mut opened = dz_actors::derive::open(&input, identity, feed.as_deref(), false)?;
             opened.file.decoder = decoder;
             fold.open(&opened.opening);
             opened.file.drain(&mut fold)?;

@@ -22,6 +22,8 @@ mod settings;
 pub mod venue;
 
 pub use capture::{LiveCapture, ring_bytes};
+/// Opens recordings and derives their rows, for the loader and for inline mode.
+pub use dz_query as derive;
 pub use placement::Placement;
 pub use recorder::{FeedSummary, Recorder};
 pub use sender::Sender;

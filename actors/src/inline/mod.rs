@@ -83,7 +83,7 @@ pub(crate) struct InlineFeed {
 struct Report {
     derived: u64,
     empty: u64,
-    rows: dz_query::Totals,
+    rows: crate::derive::Totals,
     evicted: u64,
     discarded: u64,
     spool_bytes: u64,

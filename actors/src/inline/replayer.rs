@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::time::Duration;
 
-use dz_query::{Unit, UnitNames};
+use crate::derive::{Unit, UnitNames};
 use dz_runtime::Context;
 use dz_schemas::Rows;
 use dz_storage::durable;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use crate::derive::Totals;
 use dz_analysis::Deriver;
 use dz_analysis::loss::Opening;
-use dz_query::Totals;
 use dz_runtime::{Context, wall_ns};
 use dz_schemas::{Derivation, Origin, Rows};
 use dz_storage::spool::Window;

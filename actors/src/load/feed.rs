@@ -9,10 +9,10 @@ use std::io;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::derive::{Unit, UnitNames};
 use anyhow::Context as _;
 use dz_analysis::conformance::Judge;
 use dz_analysis::{Deriver, MarketData};
-use dz_query::{Unit, UnitNames};
 use dz_runtime::{Context, wall_ns};
 use dz_schemas::Rows;
 use dz_storage::ledger::{Derived, Entry};
@@ -232,7 +232,7 @@ impl Turn<'_> {
     fn object(&mut self, load: &Load, object: &Object) -> Result<(), Refusal> {
         let (input, manifest, order) = (&object.input, object.manifest(), object.input.order());
         self.seek(load, load.derived_before(&self.feed, Some(order)).as_ref())?;
-        let mut opened = dz_query::open(input, &manifest.identity(), Some(&self.feed), false)?;
+        let mut opened = crate::derive::open(input, &manifest.identity(), Some(&self.feed), false)?;
         let stated = CaptureFile::section(&input.path).map_err(VerifyError::from)?.drop_scope;
         if stated.is_some_and(|scope| scope != manifest.capture_drop_scope) {
             let why = format!("{}: its drop scope is not its manifest's", input.path.display());

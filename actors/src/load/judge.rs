@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use crate::derive::{Opened, Unit};
 use dz_analysis::conformance::{Judge, Options, RULE_SET_VERSION, Window};
-use dz_query::{Opened, Unit};
 use dz_runtime::wall_ns;
 use dz_storage::{Manifest, ReadError};
 use dz_wire::Source;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use dz_query::Totals;
+use crate::derive::Totals;
 use dz_runtime::{Context, wall_ns};
 use dz_sinks::{Block, RowSink};
 use dz_storage::durable;
