@@ -14,6 +14,11 @@ use crate::Opened;
 /// An object's blocks wait until it has been read to a clean end, unless they outgrow this.
 const HELD_MAX: usize = 64 << 20;
 
+/// It names its recorder, but has no object's name or manifest.
+fn is_excerpt(input: &Input) -> bool {
+    input.stem().is_none() && input.section.identity.is_some()
+}
+
 /// Names the units of one recording, apart from any other's.
 pub struct UnitNames(String);
 
@@ -31,18 +36,21 @@ impl UnitNames {
     }
 
     pub fn object(&self, input: &Input) -> String {
-        let (start_ns, segment_seq) = input.order();
+        if is_excerpt(input) {
+            // Nothing in two excerpts of one recording need tell them apart.
+            let path = input.path.canonicalize().unwrap_or_else(|_| input.path.clone());
+            let digest = Sha256::digest(path.as_os_str().as_encoded_bytes());
+            return self.part(hex::encode(&digest[..8]));
+        }
         match input.stem() {
             Some(stem) => self.part(stem),
-            None if input.section.identity.is_none() => {
-                self.part(format_args!("{start_ns}-{segment_seq}"))
-            }
-            // Nothing in two excerpts of one recording need tell them apart.
-            None => {
-                let path = input.path.canonicalize().unwrap_or_else(|_| input.path.clone());
-                self.part(hex::encode(&Sha256::digest(path.as_os_str().as_encoded_bytes())[..8]))
-            }
+            None => self.part(format_args!("{}-{}", input.order().0, input.order().1)),
         }
+    }
+
+    /// An object's successor makes its tail obsolete. Another excerpt does not, so each has its own.
+    pub fn tail_after(&self, input: &Input) -> String {
+        if is_excerpt(input) { format!("{}-tail", self.object(input)) } else { self.tail() }
     }
 
     /// Of the rows that would come if nothing followed the latest object.

@@ -6,8 +6,7 @@ use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use dz_analysis::{Deriver, MarketData};
-use dz_query::Problems;
-use dz_query::{Totals, Unit, UnitNames};
+use dz_query::{Problems, Totals, Unit, UnitNames};
 use dz_sinks::{FileFormat, Files, RowSink};
 use dz_storage::Recording;
 use rayon::prelude::*;
@@ -87,11 +86,8 @@ impl Args {
         );
         let mut tail = names.tail();
         self.inputs.read(recording, problems, |input, opened| {
-            let name = names.object(input);
-            // An object's successor makes its tail obsolete. Another excerpt does not.
-            let is_excerpt = input.stem().is_none() && input.section.identity.is_some();
-            tail = if is_excerpt { format!("{name}-tail") } else { names.tail() };
-            let mut unit = Unit::new(files, &name, &drop);
+            tail = names.tail_after(input);
+            let mut unit = Unit::new(files, &names.object(input), &drop);
             let read = unit.derive(&mut deriver, opened);
             totals.add(&unit.finish()?);
             Ok(read?)
