@@ -1,7 +1,8 @@
 //! From one feed's datagrams to batches of rows, for any sink.
 
 use dz_schemas::{DatagramRow, Origin, Row, Rows, Time};
-use dz_wire::{ChannelInstance, Datagram, Ending, Identity, Note, Observer};
+use dz_sequence::Placements;
+use dz_wire::{ChannelInstance, Datagram, Ending, Envelope, Identity, Note, Observer};
 use serde::{Deserialize, Serialize};
 
 use crate::loss::{Findings, LossFold, Opening};
@@ -77,7 +78,18 @@ impl Deriver {
         self.market = wanted.map(|it| (it, fold.map(|(_, fold)| fold).unwrap_or_default()));
     }
 
-    fn rows<F: FnMut(&Rows)>(&self, emit: F) -> MarketRows<F> {
+    /// Lets the books have the datagrams that the engine has placed.
+    #[inline(always)]
+    fn place(&mut self, listener: &mut impl Listener) {
+        let LossFold { placements, engine, .. } = &mut self.loss;
+        if let Some(((_, market), placements)) = self.market.as_mut().zip(placements.as_mut()) {
+            market.place(placements, engine.now_ns(), listener);
+        }
+    }
+
+    /// Call before the engine is given anything.
+    fn rows<F: FnMut(&Rows)>(&mut self, emit: F) -> MarketRows<F> {
+        self.loss.placements = self.market.as_ref().map(|_| Placements::default());
         let snapshot_levels = self.market.as_ref().is_some_and(|(how, _)| how.snapshot_levels);
         MarketRows::new(self.origin.clone(), snapshot_levels, emit)
     }
@@ -91,7 +103,7 @@ impl Deriver {
         self.origin = origin;
         let (breaks, mut rows) = (self.loss.open(opening), self.rows(emit));
         if let Some((_, market)) = self.market.as_mut().filter(|_| breaks) {
-            market.blind(0, &mut rows);
+            market.blind(self.loss.engine.slot(), 0, &mut rows);
         }
         Deriving { deriver: self, datagrams: Rows::new::<DatagramRow<'_>>(), rows }
     }
@@ -102,17 +114,21 @@ impl Deriver {
     }
 
     /// Between objects: nothing has arrived up to `now_ns`, so gaps may fall due.
-    pub fn pass_time(&mut self, now_ns: u64, mut emit: impl FnMut(&Rows)) {
+    pub fn pass_time(&mut self, now_ns: u64, emit: impl FnMut(&Rows)) {
+        let mut rows = self.rows(emit);
         self.loss.pass_time(now_ns);
-        emit_findings(&mut self.loss.findings, &self.origin, &mut emit);
+        self.place(&mut rows);
+        rows.flush();
+        emit_findings(&mut self.loss.findings, &self.origin, &mut rows.emit);
     }
 
     /// Between objects: the input has ended, so every gap closes.
     pub fn finish(&mut self, emit: impl FnMut(&Rows)) -> Refusals {
         let mut rows = self.rows(emit);
+        self.loss.finish();
+        self.place(&mut rows);
         self.market.iter_mut().for_each(|(_, market)| market.finish(&mut rows));
         rows.flush();
-        self.loss.finish();
         emit_findings(&mut self.loss.findings, &self.origin, &mut rows.emit);
         rows.refusals
     }
@@ -170,14 +186,18 @@ impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
     fn datagram(&mut self, datagram: &Datagram<'_>) {
         let Some((instance, header)) = datagram.sequenced() else { return };
         let ChannelInstance { source_addr, channel_id, dst_port } = instance;
-        let (feed, shared) = self.deriver.loss.take(datagram, header);
+        let envelope = Envelope::of(datagram, header);
+        let taken = self.deriver.loss.take(&envelope);
         match &mut self.deriver.market {
             Some((how, _)) if how.magic.is_some_and(|magic| magic != header.magic()) => {
                 self.rows.refuse(Refusal::ForeignMagic)
             }
-            Some((_, market)) => market.take(datagram, header, (feed, shared), &mut self.rows),
+            Some((_, market)) => {
+                market.take(datagram, &envelope, taken, &self.deriver.loss.engine, &mut self.rows)
+            }
             None => {}
         }
+        self.deriver.place(&mut self.rows);
         self.datagrams.push(&DatagramRow {
             recv_ts: Time(datagram.recv_ns),
             send_ts: Time(header.send_ns()),
@@ -185,7 +205,7 @@ impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
             source_addr,
             channel_id,
             dst_port,
-            feed,
+            feed: self.deriver.loss.engine.feed_of(&envelope),
             port_role: datagram.role,
             group_addr: *datagram.dst.ip(),
             sequence_number: header.sequence(),
@@ -204,7 +224,7 @@ impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
         self.deriver.loss.note(note);
         if let Some(((_, market), from_ns)) = self.deriver.market.as_mut().zip(note.blind_from_ns())
         {
-            market.blind(from_ns, &mut self.rows);
+            market.blind(self.deriver.loss.engine.slot(), from_ns, &mut self.rows);
         }
     }
 

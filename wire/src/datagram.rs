@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr};
 
-use crate::{HEADER_LEN, Header};
+use crate::Header;
 
 #[derive(
     Clone,
@@ -37,11 +37,6 @@ pub enum PortRole {
 impl PortRole {
     /// In the order of an object's interface ids.
     pub const ALL: [Self; 3] = [Self::Mktdata, Self::Refdata, Self::Snapshot];
-
-    /// The role on which the specs send this datagram's first message.
-    pub fn implied_by(payload: &[u8]) -> Self {
-        payload.get(HEADER_LEN).map_or(Self::Mktdata, |type_id| Self::of_type(*type_id))
-    }
 
     /// The role on which the specs send a message type.
     #[inline]

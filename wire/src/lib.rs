@@ -3,6 +3,7 @@
 
 mod checksum;
 mod datagram;
+mod envelope;
 mod feed;
 mod header;
 mod loss;
@@ -10,17 +11,20 @@ pub mod message;
 mod offload;
 pub mod packet;
 mod reassembly;
+mod role;
 pub mod sequence;
 mod source;
 pub mod synth;
 
 pub use checksum::internet_checksum;
 pub use datagram::{ChannelInstance, Datagram, PortRole, StampKind};
+pub use envelope::Envelope;
 pub use feed::Feed;
 pub use header::{DATAGRAM_CAP, HEADER_LEN, Header, HeaderFields};
 pub use loss::{Cause, DRIVER_DELAY_NS, Flaw, Loss, Note, SpanKey, Unwatched, Watch};
 pub use offload::Datagrams;
 pub use reassembly::Reassembler;
+pub use role::RoleVotes;
 pub use source::{
     Chain, DropScope, Ending, Flow, Identity, LinkHeaders, Observer, Section, SegmentId, Source,
 };

@@ -2,41 +2,53 @@
 
 use std::net::Ipv4Addr;
 
-use dz_wire::{Datagram, Feed, Header, PortRole, SECOND};
+use dz_sequence::{Engine, GAP_OPEN_NS, Numbering, Placements, Reorder, StartWait, Step};
+use dz_wire::{Datagram, Envelope, Feed, Header, PortRole, SECOND};
 use serde::{Deserialize, Serialize};
 
 use super::era::Era;
-use super::port::{Place, Port, digest};
+use super::port::{Digests, Held};
 use super::tally::{At, Doubt, Outcome, Tallies, breach};
 use super::{Options, Rule};
-use crate::loss::GAP_OPEN_NS;
 
 /// An era this short could end just where the next one's loss does, by chance.
 const CONTINUED_MIN: u64 = 8;
+/// A number that is used again this near the highest is a repeat, and further back a restart.
+const REPEAT_MAX: u64 = 16;
+/// Buffers that are kept for the next datagrams that have to wait.
+const SPARES_MAX: usize = 4096;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Channel {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Name {
     pub source_addr: Ipv4Addr,
     pub group_addr: Ipv4Addr,
     pub channel_id: u8,
     pub magic: u16,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Channel {
+    pub name: Name,
     /// By role.
     pub instances: [Option<Seen>; 3],
     /// Its publisher has several ports for one role, so it is not known which belong together.
     pub is_alone: bool,
     pub tallies: Tallies,
-    ports: [Port; 3],
+    /// It is given only the datagrams whose headers can be believed.
+    engine: Engine,
+    reorder: Reorder<Held>,
+    #[serde(skip)]
+    placements: Placements,
+    #[serde(skip)]
+    spares: Vec<Vec<u8>>,
+    /// By role.
+    digests: [Digests; 3],
     era: Era,
-    /// The Reset Count, and the least send time that came with it.
-    count: Option<(u8, u64)>,
-    /// Where the numbers started again under this Reset Count, if they did: by role, a send time.
-    restarted_ns: [u64; 3],
-    /// When a datagram of this era last arrived.
-    heard_ns: u64,
+    reset_count: Option<u8>,
     /// The first send time and the last datagram of the previous era's mktdata.
     previous: Option<(u64, At)>,
     /// The recorder was blind, so 256 resets may have gone by. By role, until its next datagram.
-    pub was_blind: [bool; 3],
+    was_blind: [bool; 3],
     next_sweep_ns: u64,
 }
 
@@ -49,26 +61,30 @@ pub(super) struct Seen {
 }
 
 impl Channel {
-    pub fn new(source_addr: Ipv4Addr, group_addr: Ipv4Addr, channel_id: u8, magic: u16) -> Self {
-        let (instances, is_alone, tallies, ports, era, count) = Default::default();
-        let (restarted_ns, heard_ns, previous, was_blind, next_sweep_ns) = Default::default();
+    pub fn new(name: Name, options: &Options) -> Self {
+        let (instances, is_alone, tallies, engine, placements, spares) = Default::default();
+        let (digests, era, reset_count, previous, was_blind, next_sweep_ns) = Default::default();
         Self {
-            source_addr,
-            group_addr,
-            channel_id,
-            magic,
+            name,
             instances,
             is_alone,
             tallies,
-            ports,
+            engine,
+            reorder: Reorder::new(StartWait { datagrams: options.reorder_window, ns: GAP_OPEN_NS }),
+            placements,
+            spares,
+            digests,
             era,
-            count,
-            restarted_ns,
-            heard_ns,
+            reset_count,
             previous,
             was_blind,
             next_sweep_ns,
         }
+    }
+
+    /// Nothing was watched for a while before the next datagram.
+    pub fn blind(&mut self) {
+        self.reorder.blind(self.engine.slot(), 0);
     }
 
     #[inline(always)]
@@ -88,10 +104,10 @@ impl Channel {
             return;
         };
         // Nothing else in a foreign header can be believed, so it does not count as arrived.
-        let feed = Feed::from_magic(self.magic).filter(|_| header.magic() == self.magic);
+        let feed = Feed::from_magic(self.name.magic).filter(|_| header.magic() == self.name.magic);
         self.tallies.check(Rule::Magic, &at, feed.is_some(), || {
             let expected =
-                Feed::from_magic(self.magic).map(|it| format!("{:#06x} ({it})", it.magic()));
+                Feed::from_magic(self.name.magic).map(|it| format!("{:#06x} ({it})", it.magic()));
             breach(
                 None,
                 expected.unwrap_or("a feed's magic".into()),
@@ -100,113 +116,125 @@ impl Channel {
         });
         let Some(feed) = feed else { return };
 
-        let is_current = self.count.is_some_and(|(count, _)| count == header.reset_count());
-        let place = if is_current && send_ns >= self.restarted_ns[role as usize]
-            || self.turn_era(&at, header, feed, options)
-        {
-            self.heard_ns = recv_ns;
-            self.ports[role as usize].place(
-                &self.era.runs[role as usize],
-                &at,
-                digest(payload, wire_len),
-            )
-        } else {
-            Place::Late
-        };
-        if place == Place::Next {
+        let envelope = Envelope { role, ..Envelope::of(datagram, header) };
+        let taken = self.engine.take(&envelope, &mut self.placements);
+        let taken = taken.expect("a channel's three instances are within the cap");
+        let numbering = Numbering::from(&envelope);
+        if self.reorder.pass(&numbering, &taken) {
             self.judge(&at, payload, wire_len, feed, options);
         } else {
-            self.take_irregular(place, &at, datagram, feed, options);
+            let mut buffer = self.spares.pop().unwrap_or_default();
+            payload.clone_into(&mut buffer);
+            let held = Held { at, payload: buffer, wire_len };
+            self.reorder.hold(numbering, &taken, payload.len(), held);
+            self.release(Some(taken.now_ns), feed, options);
         }
-        self.was_blind[role as usize] = false;
         if recv_ns >= self.next_sweep_ns || recv_ns + 2 * SECOND < self.next_sweep_ns {
             self.next_sweep_ns = recv_ns.saturating_add(SECOND);
-            PortRole::ALL
-                .into_iter()
-                .for_each(|role| self.release(role, Some(recv_ns), feed, options));
             self.era.sweep(recv_ns, feed, options, &mut self.tallies);
         }
     }
 
-    /// False for a straggler from an earlier era.
-    #[cold]
-    fn turn_era(&mut self, at: &At, header: Header<'_>, feed: Feed, options: &Options) -> bool {
-        if let Some((count, began_ns)) = self.count {
-            // A publisher's clock may step back as it restarts. Then the old era falls silent.
-            let is_earlier = at.send_ns < began_ns || count == header.reset_count();
-            if is_earlier && at.recv_ns.abs_diff(self.heard_ns) <= GAP_OPEN_NS {
-                return false;
-            }
-            self.end_era(feed, options);
+    /// Judges what need not wait any longer; with no time, everything.
+    #[inline(never)]
+    fn release(&mut self, now_ns: Option<u64>, feed: Feed, options: &Options) {
+        for (_, placement) in self.placements.0.drain(..) {
+            self.reorder.place(placement, self.engine.now_ns());
         }
-        (self.count, self.restarted_ns) = (Some((header.reset_count(), at.send_ns)), [0; 3]);
-        true
+        let mut reorder = std::mem::take(&mut self.reorder);
+        reorder.release(now_ns, |step| match step {
+            Step::NewEra(Held { payload, .. }) => {
+                // A restart under the same count shows on each port, when its numbers go back.
+                if Header::new(payload).map(Header::reset_count) != self.reset_count {
+                    self.end_era(feed, options);
+                }
+            }
+            Step::Datagram(Held { at, payload, wire_len }) => {
+                self.judge(&at, &payload, wire_len, feed, options);
+                if self.spares.len() < SPARES_MAX {
+                    self.spares.push(payload);
+                }
+            }
+            Step::Duplicate(held) => self.repeated(&held, feed, options),
+            Step::Stray(held) => self.stray(&held, feed, options),
+            Step::Late(held) | Step::OldCopy(held) => self.late(&held, feed, options),
+            Step::Blind { .. } => self.was_blind = [true; 3],
+            // Each port's run notices that for itself.
+            Step::Gap { .. } => {}
+        });
+        self.reorder = reorder;
     }
 
-    #[cold]
-    #[inline(never)]
-    fn take_irregular(
-        &mut self,
-        place: Place,
-        at: &At,
-        datagram: &Datagram<'_>,
-        feed: Feed,
-        options: &Options,
-    ) {
-        let (Datagram { payload, wire_len, .. }, port) = (*datagram, at.role as usize);
-        match place {
-            Place::Next | Place::Ahead => {
-                self.ports[port].hold(*at, payload, wire_len);
-                self.release(at.role, Some(at.recv_ns), feed, options);
-            }
-            Place::Copy => self.tallies.pass(Rule::DivergentDatagram, at),
-            Place::Divergent => {
+    fn late(&mut self, held: &Held, feed: Feed, options: &Options) {
+        self.tallies.doubt(Rule::SequenceRestart, &held.at, Doubt::Reorder);
+        self.judge_alone(held, feed, options);
+    }
+
+    fn judge_alone(&mut self, held: &Held, feed: Feed, options: &Options) {
+        let bytes = (&*held.payload, held.wire_len);
+        self.era.judge::<false>(&held.at, bytes, feed, options, &mut self.tallies);
+    }
+
+    /// Its number has been judged.
+    fn repeated(&mut self, held: &Held, feed: Feed, options: &Options) {
+        let (at, port) = (&held.at, held.at.role as usize);
+        let Some(latest) = self.era.runs[port].latest else {
+            return self.late(held, feed, options);
+        };
+        let is_newer = at.send_ns > latest.send_ns;
+        let is_near = latest.seq.saturating_sub(at.seq) < REPEAT_MAX;
+        match self.digests[port].is_copy(held) {
+            Some(true) => self.tallies.pass(Rule::DivergentDatagram, at),
+            Some(false) if is_near || !is_newer => {
                 let what = || breach(None, "the datagram that had this number", "a different one");
                 self.tallies.check(Rule::DivergentDatagram, at, false, what);
                 // Either may be the one that the publisher's state follows.
-                let run = &mut self.era.runs[port];
-                run.latest.inspect(|latest| run.break_after(latest));
+                self.era.runs[port].break_after(&latest);
             }
-            Place::Late => {
-                self.tallies.doubt(Rule::SequenceRestart, at, Doubt::Reorder);
-                self.era.judge::<false>(at, (payload, wire_len), feed, options, &mut self.tallies);
-            }
-            Place::Restart { highest } => {
-                let blind = self.was_blind[port].then_some(Doubt::Loss);
-                self.tallies.check_unless(Rule::SequenceRestart, at, false, blind, || {
-                    breach(
-                        None,
-                        format_args!("a number above {highest}, or a new Reset Count"),
-                        at.seq,
-                    )
-                });
-                // The other ports keep their numbering until they restart too.
-                self.release(at.role, None, feed, options);
-                let runs = self.era.restart(feed, options, &mut self.tallies);
-                self.era.runs = runs;
-                (self.ports[port], self.era.runs[port]) = Default::default();
-                (self.restarted_ns[port], self.era.is_restart) = (at.send_ns, true);
-                let place =
-                    self.ports[port].place(&self.era.runs[port], at, digest(payload, wire_len));
-                self.take_irregular(place, at, datagram, feed, options);
-            }
+            _ if is_newer => self.stray(held, feed, options),
+            _ => self.late(held, feed, options),
         }
     }
 
-    fn release(&mut self, role: PortRole, now_ns: Option<u64>, feed: Feed, options: &Options) {
-        let port = role as usize;
-        while let Some(held) =
-            self.ports[port].release(&self.era.runs[port], now_ns, options.reorder_window)
-        {
-            self.judge(&held.at, &held.payload, held.wire_len, feed, options);
-            self.ports[port].recycle(held);
+    /// It was newly sent under a number that was not the next, and the numbers then carried on.
+    fn stray(&mut self, held: &Held, feed: Feed, options: &Options) {
+        self.out_of_sequence(&held.at);
+        self.judge_alone(held, feed, options);
+        let run = &mut self.era.runs[held.at.role as usize];
+        if let Some(latest) = run.latest {
+            run.break_after(&latest);
         }
+    }
+
+    fn out_of_sequence(&mut self, at: &At) {
+        let highest = self.era.runs[at.role as usize].latest.map_or(0, |it| it.seq);
+        let blind = self.was_blind[at.role as usize].then_some(Doubt::Loss);
+        self.tallies.check_unless(Rule::SequenceRestart, at, false, blind, || {
+            breach(None, format_args!("the number after {highest}, or a new Reset Count"), at.seq)
+        });
+    }
+
+    /// This port's numbers began again. The others keep theirs until they restart too.
+    #[cold]
+    fn restart(&mut self, at: &At, feed: Feed, options: &Options) {
+        self.out_of_sequence(at);
+        self.era.runs = self.era.restart(feed, options, &mut self.tallies);
+        self.era.runs[at.role as usize] = Default::default();
+        self.digests[at.role as usize] = Digests::default();
+        self.era.is_restart = true;
     }
 
     /// The next datagram of its port.
     #[inline]
     fn judge(&mut self, at: &At, payload: &[u8], wire_len: u32, feed: Feed, options: &Options) {
-        let run = &mut self.era.runs[at.role as usize];
+        let port = at.role as usize;
+        if self.era.runs[port].has_reached(at.seq) {
+            self.restart(at, feed, options);
+        }
+        self.reset_count = Header::new(payload).map(Header::reset_count);
+        self.was_blind[port] = false;
+        self.digests[port].remember(at.seq, payload, wire_len);
+        let run = &mut self.era.runs[port];
         let latest = run.latest;
         run.advance(at);
         let lost = run.doubt_since(at.seq.saturating_sub(1));
@@ -255,14 +283,16 @@ impl Channel {
     }
 
     fn end_era(&mut self, feed: Feed, options: &Options) {
-        PortRole::ALL.into_iter().for_each(|role| self.release(role, None, feed, options));
         self.previous = self.era.runs[0].latest.map(|last| (self.era.first_ns, last));
         self.era.restart(feed, options, &mut self.tallies);
-        self.ports = Default::default();
+        self.digests = Default::default();
     }
 
     /// Nothing waits any longer.
     pub fn finish(&mut self, options: &Options) {
-        Feed::from_magic(self.magic).into_iter().for_each(|feed| self.end_era(feed, options));
+        let Some(feed) = Feed::from_magic(self.name.magic) else { return };
+        self.engine.finish(&mut self.placements);
+        self.release(None, feed, options);
+        self.end_era(feed, options);
     }
 }

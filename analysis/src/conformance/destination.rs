@@ -4,8 +4,7 @@
 
 use std::net::Ipv4Addr;
 
-use dz_wire::message::{Message, Messages};
-use dz_wire::{Datagram, Feed, Header, PortRole};
+use dz_wire::{Datagram, Feed, Header, PortRole, RoleVotes};
 use serde::{Deserialize, Serialize};
 
 use super::Options;
@@ -28,21 +27,17 @@ fn magic_of(payload: &[u8]) -> Option<u16> {
     Feed::from_magic(Header::new(payload)?.magic()).map(Feed::magic)
 }
 
-/// A type that the feed does not have may be on any port.
-fn role_of(payload: &[u8]) -> Option<PortRole> {
-    let first = Messages::new(payload).ok()?.next()?;
-    (!matches!(first, Message::Unknown(_) | Message::Malformed))
-        .then(|| PortRole::implied_by(payload))
+fn role_votes(held: &[(Ipv4Addr, Held)]) -> RoleVotes {
+    let mut votes = RoleVotes::default();
+    held.iter().for_each(|(_, it)| votes.add(&it.payload));
+    votes
 }
 
-/// The commonest vote, the earliest on a tie, and its count.
-fn leader<T: PartialEq>(
-    held: &[(Ipv4Addr, Held)],
-    vote: fn(&[u8]) -> Option<T>,
-) -> Option<(T, usize)> {
-    let votes = || held.iter().filter_map(|(_, it)| vote(&it.payload));
-    let counted = votes().map(|own| (votes().filter(|it| *it == own).count(), own));
-    counted.rev().max_by_key(|(count, _)| *count).map(|(count, own)| (own, count))
+/// The commonest magic, the earliest on a tie, and its count.
+fn leading_magic(held: &[(Ipv4Addr, Held)]) -> Option<(u16, usize)> {
+    let votes = || held.iter().filter_map(|(_, it)| magic_of(&it.payload));
+    let counted = votes().map(|own| (own, votes().filter(|it| *it == own).count()));
+    counted.rev().max_by_key(|(_, count)| *count)
 }
 
 impl Destination {
@@ -66,21 +61,16 @@ impl Destination {
         let Datagram { role, recv_ns, payload, wire_len, .. } = *datagram;
         let at = At { role, recv_ns, ..Default::default() };
         held.push((*datagram.src.ip(), Held { at, payload: payload.into(), wire_len }));
-        let has_role =
-            !options.finds_roles || leader(held, role_of).is_some_and(|it| it.1 >= VOTES);
-        has_role && leader(held, magic_of).is_some_and(|it| it.1 >= VOTES)
-            || held.len() == BALLOTS_MAX
+        let has_role = !options.finds_roles || role_votes(held).is_settled();
+        has_role && leading_magic(held).is_some_and(|it| it.1 >= VOTES) || held.len() == BALLOTS_MAX
     }
 
     /// Closes the vote, and returns the datagrams that waited for it.
     pub fn decide(&mut self, options: &Options) -> Vec<(Ipv4Addr, Held)> {
         let Self::Undecided(held) = self else { return Vec::new() };
         let held = std::mem::take(held);
-        let magic = options.magic.or(leader(&held, magic_of).map(|it| it.0)).unwrap_or(0);
-        *self = Self::Carries(
-            magic,
-            leader(&held, role_of).filter(|_| options.finds_roles).map(|it| it.0),
-        );
+        let magic = options.magic.or(leading_magic(&held).map(|it| it.0)).unwrap_or(0);
+        *self = Self::Carries(magic, role_votes(&held).leader().filter(|_| options.finds_roles));
         held
     }
 }

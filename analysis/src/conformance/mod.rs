@@ -39,7 +39,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::loss::Opening;
 use crate::market::sorted;
-use channel::{Channel, Seen};
+use channel::{Channel, Name, Seen};
 use destination::Destination;
 pub use judgement::{InstanceFindings, Judgement, Standing, Window};
 use port::Held;
@@ -58,7 +58,7 @@ pub struct Options {
     pub magic: Option<u16>,
     /// Nobody has said which port has which role, so each one's first messages decide.
     pub finds_roles: bool,
-    /// A missing datagram is awaited until at least this many more have come.
+    /// A port's first datagram waits for lower numbers until this many more have come.
     pub reorder_window: usize,
     /// Snapshots running that a market-by-order book must differ from, to be a violation.
     pub confirm_cycles: u32,
@@ -166,11 +166,10 @@ impl Judge {
     fn channel_for(&mut self, (source_addr, dst, channel_id, role): Key, magic: u16) -> usize {
         // A header with no feed's magic does not name a channel either.
         let channel_id = if magic == 0 { 0 } else { channel_id };
-        let mut new = Channel::new(source_addr, *dst.ip(), channel_id, magic);
-        let name = |it: &Channel| (it.source_addr, it.group_addr, it.channel_id, it.magic);
-        let wanted = name(&new);
+        let name = Name { source_addr, group_addr: *dst.ip(), channel_id, magic };
+        let mut new = Channel::new(name, &self.options);
         for (index, channel) in
-            self.channels.iter_mut().enumerate().filter(|(_, it)| name(it) == wanted)
+            self.channels.iter_mut().enumerate().filter(|(_, it)| it.name == name)
         {
             match channel.instances[role as usize] {
                 Some(seen) if seen.dst_port == dst.port() => return index,
@@ -204,7 +203,7 @@ impl Judge {
 
     /// Nothing was watched for a while before the next datagram.
     fn blind(&mut self) {
-        self.channels.iter_mut().for_each(|channel| channel.was_blind = [true; 3]);
+        self.channels.iter_mut().for_each(Channel::blind);
     }
 
     fn decide_all(&mut self) {
@@ -248,7 +247,7 @@ impl Judge {
 }
 
 fn describe(channel: &Channel, found: [BTreeMap<Rule, Finding>; 3]) -> Vec<InstanceFindings> {
-    let Channel { source_addr, group_addr, channel_id, magic, .. } = *channel;
+    let Name { source_addr, group_addr, channel_id, magic } = channel.name;
     let roles = channel.instances.map(|it| it.is_some());
     let each = PortRole::ALL.into_iter().zip(channel.instances).zip(found);
     let each = each.filter_map(|((role, seen), findings)| {

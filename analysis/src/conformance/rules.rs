@@ -10,7 +10,7 @@ use strum::{Display, EnumCount, EnumIter, IntoEnumIterator, IntoStaticStr};
 use super::Options;
 
 /// Changes whenever the same traffic could be judged differently, or the saved state changes form.
-pub const RULE_SET_VERSION: &str = "dz-recorder/1";
+pub const RULE_SET_VERSION: &str = "dz-recorder/2";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Display, IntoStaticStr)]
 #[serde(rename_all = "lowercase")]

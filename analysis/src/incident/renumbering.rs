@@ -2,11 +2,11 @@
 
 use std::net::Ipv4Addr;
 
-use dz_wire::{Datagram, HEADER_LEN, Header, HeaderFields};
+use dz_sequence::Engine;
+use dz_wire::{Datagram, Envelope, HEADER_LEN, Header, HeaderFields};
 use foldhash::{HashMap, HashSet};
 
 use super::Stream;
-use crate::loss::{LossFold, Opening};
 
 /// A source, a group and a channel id.
 type Channel = (Ipv4Addr, Ipv4Addr, u8);
@@ -33,22 +33,14 @@ impl Ends {
     }
 }
 
-/// Give it the first pass with [`Self::learn`], and then call [`Self::finish`].
-#[derive(Debug)]
+/// Give it the first pass with [`Self::learn`].
+#[derive(Debug, Default)]
 pub struct Renumbering {
     /// Says which channels number their ports from one counter.
-    fold: LossFold,
+    engine: Engine,
     shared: HashSet<Channel>,
     channels: HashMap<Channel, Ends>,
     ports: HashMap<Stream, Ends>,
-}
-
-impl Default for Renumbering {
-    fn default() -> Self {
-        let (mut fold, shared, channels, ports): (LossFold, _, _, _) = Default::default();
-        fold.open(&Opening::default());
-        Self { fold, shared, channels, ports }
-    }
 }
 
 fn channel((instance, group): Stream) -> Channel {
@@ -63,14 +55,12 @@ impl Renumbering {
         let new = Ends { first: at, last: at, last_send_ns: 0 };
         self.ports.entry(stream).or_insert(new).take(at, header.send_ns());
         self.channels.entry(channel(stream)).or_insert(new).take(at, header.send_ns());
-        self.fold.take(datagram, header);
-        self.fold.findings = Default::default();
-    }
-
-    pub fn finish(&mut self) {
-        self.fold.close();
-        let shared = self.fold.findings.coverage.drain(..).filter(|row| row.shared_counter);
-        self.shared.extend(shared.map(|row| channel((row.instance(), row.group_addr))));
+        let taken = self.engine.take(&Envelope::of(datagram, header), &mut ());
+        if taken.is_some_and(|it| it.shares_counter) {
+            self.shared.insert(channel(stream));
+        } else {
+            self.shared.remove(&channel(stream));
+        }
     }
 
     /// The header for the `pass`th sending after the first, which is `later_ns` after it.
@@ -95,14 +85,10 @@ impl Renumbering {
         };
         let send_ns = header.send_ns();
         let fields = HeaderFields {
-            magic: header.magic(),
-            schema_version: header.schema_version(),
-            channel_id: header.channel_id(),
             sequence: header.sequence().wrapping_add(onward),
             send_ns: if send_ns == 0 { 0 } else { send_ns.wrapping_add(later_ns) },
-            message_count: header.message_count(),
             reset_count: header.reset_count().wrapping_add(resets.wrapping_mul(pass as u8)),
-            declared_len: header.declared_len() as u16,
+            ..HeaderFields::from(header)
         };
         Some(fields.encode())
     }

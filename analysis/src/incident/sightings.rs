@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use dz_wire::message::{Message, Messages};
-use dz_wire::{Datagram, Feed, PortRole};
+use dz_wire::{Datagram, Feed, PortRole, RoleVotes};
 use foldhash::{HashMap, HashSet};
 
 /// Ports, and senders on each, that are told apart.
@@ -14,8 +13,7 @@ const SEEN_MAX: usize = 4096;
 struct Port {
     datagrams: u64,
     kind: Option<Feed>,
-    /// By role.
-    votes: [u64; 3],
+    votes: RoleVotes,
     /// Sources, each with a channel id.
     senders: HashSet<(Ipv4Addr, u8)>,
 }
@@ -47,11 +45,7 @@ impl Sightings {
         if port.senders.len() < SEEN_MAX {
             port.senders.insert((instance.source_addr, instance.channel_id));
         }
-        // Some publishers send heartbeats on every port.
-        let first = Messages::new(datagram.payload).into_iter().flatten().next();
-        if !matches!(first, Some(Message::Heartbeat(_))) {
-            port.votes[PortRole::implied_by(datagram.payload) as usize] += 1;
-        }
+        port.votes.add(datagram.payload);
     }
 
     pub fn absorb(&mut self, other: Self) {
@@ -59,7 +53,7 @@ impl Sightings {
             let port = self.0.entry(dst).or_default();
             (port.datagrams, port.kind) =
                 (port.datagrams + more.datagrams, port.kind.or(more.kind));
-            port.votes.iter_mut().zip(more.votes).for_each(|(sum, votes)| *sum += votes);
+            port.votes.absorb(more.votes);
             port.senders.extend(more.senders);
         }
     }
@@ -68,8 +62,7 @@ impl Sightings {
     pub fn feeds(&self, stated: impl Fn(SocketAddrV4) -> Option<PortRole>) -> Vec<SeenFeed> {
         let mut feeds = Vec::<SeenFeed>::new();
         for (dst, port) in self.0.iter().collect::<BTreeMap<_, _>>() {
-            let voted = PortRole::ALL.into_iter().rev().max_by_key(|it| port.votes[*it as usize]);
-            let role = stated(*dst).or(voted).unwrap_or_default() as usize;
+            let role = stated(*dst).or(port.votes.leader()).unwrap_or_default() as usize;
             let is_its = |feed: &SeenFeed| {
                 (feed.group, feed.kind, feed.ports[role]) == (*dst.ip(), port.kind, None)
                     && port.senders.iter().any(|it| feed.senders.contains(it))

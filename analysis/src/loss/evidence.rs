@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cover::{Claim, Lookup, Supply, cover};
 use super::host::HostEvidence;
+use super::ruling::{Case, Ruling};
 
 /// A drop that no gap accounts for was of something. Within this many positions of a gap it may
 /// have been one of its numbers, even on a feed that has never been seen out of order.
@@ -29,24 +30,6 @@ pub(super) enum Kind {
     Incomplete,
     Corrupt,
     Offload,
-}
-
-/// A gap to be judged.
-pub(super) struct Case {
-    /// Over slots.
-    pub claim: Claim,
-    pub times_ns: (u64, u64),
-    /// If not, it only competes for the evidence.
-    pub due: bool,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Ruling {
-    pub reason: Reason,
-    pub admitted: u64,
-    pub interface_drops: u64,
-    pub spare_overruns: Option<u64>,
-    pub host_evidence: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,7 +1,6 @@
 //! What the host's counters say of a gap. They are polled, so they are matched by time.
 
 use std::collections::VecDeque;
-use std::fmt::Write;
 
 use dz_schemas::Reason;
 use dz_wire::{Cause, DRIVER_DELAY_NS, Loss, SECOND, Unwatched, Watch};
@@ -9,7 +8,7 @@ use enumset::EnumSet;
 use serde::{Deserialize, Serialize};
 
 use super::cover::{Claim, Lookup, Supply, cover};
-use super::evidence::{Case, Ruling};
+use super::ruling::{Case, Ruling};
 
 const KEPT_NS: u64 = 600 * SECOND;
 /// Far more than a recorder writes in that time.
@@ -173,16 +172,5 @@ impl HostEvidence {
                 ruling.reason = explained.or(withholding).unwrap_or(Reason::SingleSite);
             }
         }
-    }
-}
-
-impl Ruling {
-    /// A `count` of 0 is left out.
-    pub(super) fn add_evidence(&mut self, what: impl std::fmt::Display, count: u64) {
-        let separator = if self.host_evidence.is_empty() { "" } else { "; " };
-        let _ = match count {
-            0 => write!(self.host_evidence, "{separator}{what}"),
-            _ => write!(self.host_evidence, "{separator}{what}: {count}"),
-        };
     }
 }

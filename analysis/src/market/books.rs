@@ -1,33 +1,57 @@
 //! The books alone, with no rows.
 
-use dz_wire::{Datagram, Ending, Header, Note, Observer};
+use dz_sequence::{ChannelKey, Engine, Placements};
+use dz_wire::{Datagram, Ending, Envelope, Header, Note, Observer, SegmentId};
 
 use super::{Listener, MarketFold};
-use crate::loss::{LossFold, Opening};
+use crate::loss::Opening;
 
-/// Reads a feed into its books. The loss fold says where the chain breaks and how ports are numbered.
+/// Reads a feed into its books.
 #[derive(Clone, Default)]
 pub struct Books<L = ()> {
     pub market: MarketFold,
     pub listener: L,
-    loss: LossFold,
+    engine: Engine,
+    placements: Placements,
+    last_segment: Option<SegmentId>,
+    /// That object lacks its end.
+    was_cut_short: bool,
 }
 
 impl<L: Listener> Books<L> {
     pub fn new(listener: L) -> Self {
-        Self { market: MarketFold::default(), listener, loss: LossFold::default() }
+        let (market, engine, placements, last_segment) = Default::default();
+        Self { market, listener, engine, placements, last_segment, was_cut_short: false }
     }
 
     /// Call before each object's first datagram.
     pub fn open(&mut self, opening: &Opening) {
-        self.loss.findings = Default::default();
-        if self.loss.open(opening) {
-            self.market.blind(0, &mut self.listener);
+        if std::mem::take(&mut self.was_cut_short) || !opening.follows(self.last_segment.as_ref()) {
+            self.blind(0);
         }
+        self.last_segment = opening.chain.as_ref().map(|chain| chain.id.clone());
+        self.engine.open(opening.feed.clone());
+    }
+
+    /// Returns the datagram's channel, unless that is beyond the cap.
+    #[inline]
+    pub fn take(&mut self, datagram: &Datagram<'_>, header: Header<'_>) -> Option<ChannelKey> {
+        let Self { market, listener, engine, placements, .. } = self;
+        let envelope = Envelope::of(datagram, header);
+        let taken = engine.take(&envelope, placements);
+        market.take(datagram, &envelope, taken, engine, listener);
+        market.place(placements, engine.now_ns(), listener);
+        taken.map(|it| it.channel)
+    }
+
+    fn blind(&mut self, from_ns: u64) {
+        self.market.blind(self.engine.slot(), from_ns, &mut self.listener);
     }
 
     /// The input has ended.
     pub fn finish(&mut self) {
+        self.engine.finish(&mut self.placements);
+        self.market.place(&mut self.placements, self.engine.now_ns(), &mut self.listener);
         self.market.finish(&mut self.listener);
     }
 }
@@ -36,25 +60,17 @@ impl<L: Listener> Observer for Books<L> {
     #[inline]
     fn datagram(&mut self, datagram: &Datagram<'_>) {
         if let Some(header) = Header::new(datagram.payload) {
-            self.market.take(
-                datagram,
-                header,
-                self.loss.take(datagram, header),
-                &mut self.listener,
-            );
-            if self.loss.findings.runs.len() > 4096 {
-                self.loss.findings = Default::default();
-            }
+            self.take(datagram, header);
         }
     }
 
     fn note(&mut self, note: &Note) {
-        note.blind_from_ns()
-            .into_iter()
-            .for_each(|from_ns| self.market.blind(from_ns, &mut self.listener));
+        if let Some(from_ns) = note.blind_from_ns() {
+            self.blind(from_ns);
+        }
     }
 
     fn end(&mut self, ending: Ending) {
-        self.loss.end(ending);
+        self.was_cut_short = ending != Ending::Whole && self.last_segment.is_some();
     }
 }

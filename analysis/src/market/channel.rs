@@ -3,30 +3,36 @@
 use std::sync::Arc;
 
 use dz_schemas::Uncertainty;
+use dz_sequence::{Numbering, Reorder, Step, Taken};
 use dz_wire::PortRole;
 use dz_wire::message::{Message, Messages, Undecodable};
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
+use super::arrival::{Arrival, Held};
 use super::book::{Book, Group};
 use super::definitions::{Definitions, Statement};
 use super::ladder::{Best, Delta, Ladder};
-use super::sequencer::{Arrival, Place, Sequencer, Waiting};
-use super::{Cause, ChannelKey, Listener, Refusal, events};
+use super::{Cause, ChannelKey, Listener, Refusal, events, version1};
 
 /// Instruments of one channel.
 const INSTRUMENTS_MAX: usize = 1 << 18;
 /// Deltas of one channel that wait for snapshots. Past this, the older half goes.
 const BUFFERED_MAX: usize = 1 << 19;
-/// Of one channel's datagrams that wait for a missing one. Past this, it is given up early.
-const QUEUED_MAX: usize = 64 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Channel {
     pub key: ChannelKey,
     pub feed: Arc<str>,
     pub(super) definitions: Definitions,
-    pub(super) sequencer: Sequencer,
+    #[serde(default)]
+    pub(super) reorder: Reorder<Held>,
+    /// Stands in its place until [`migrated`].
+    #[serde(default, skip_serializing)]
+    sequencer: Option<Box<version1::Sequencer>>,
+    /// The publisher numbers all ports from one counter.
+    #[serde(default)]
+    shares_counter: bool,
     #[serde(serialize_with = "super::sorted")]
     books: HashMap<u32, Book>,
     /// Holds every certain book, so that a gap need not look at the others.
@@ -38,21 +44,40 @@ pub struct Channel {
     latest: (Arrival, u64),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Timing {
+    InTurn,
+    /// Its messages have rows, and change no book.
+    Late,
+}
+
 /// The same publisher's other channels, and who is told what happens.
 pub(super) struct Context<'a, L> {
     pub others: [&'a [Channel]; 2],
     pub listener: &'a mut L,
 }
 
+pub(super) fn migrated<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Channel>, D::Error> {
+    let mut channels = Vec::<Channel>::deserialize(from)?;
+    for channel in &mut channels {
+        if let Some(sequencer) = channel.sequencer.take() {
+            channel.reorder = (*sequencer).into();
+        }
+    }
+    Ok(channels)
+}
+
 impl Channel {
     pub(super) fn new(key: ChannelKey, feed: Arc<str>) -> Self {
-        let (definitions, sequencer, books, believed, group, last_gap, buffered, latest) =
+        let (definitions, reorder, books, believed, group, last_gap, buffered, latest) =
             Default::default();
         Self {
             key,
             feed,
             definitions,
-            sequencer,
+            reorder,
+            sequencer: None,
+            shares_counter: false,
             books,
             believed,
             group,
@@ -89,43 +114,44 @@ impl Channel {
         &mut self,
         it: Arrival,
         payload: &[u8],
+        numbering: Numbering,
+        taken: &Taken,
         to: &mut Context<'_, L>,
     ) {
-        if self.sequencer.queue.is_empty() && self.sequencer.place(&it) == Place::Next {
+        self.shares_counter = taken.shares_counter;
+        if self.reorder.pass(&numbering, taken) {
             return self.apply(&it, payload, to);
         }
-        self.sequencer.enqueue(it, payload);
-        self.release(Some(it.recv_ns), to);
+        self.reorder.hold(numbering, taken, payload.len(), Held(it, payload.into()));
+        if taken.next_in_era.is_some() {
+            self.release(Some(taken.now_ns), to);
+        }
     }
 
     /// Applies what need not wait any longer; with no time, everything.
     pub(super) fn release<L: Listener>(&mut self, now_ns: Option<u64>, to: &mut Context<'_, L>) {
-        loop {
-            if let Some(Waiting::Datagram(head, _)) = self.sequencer.queue.front().filter(|it| matches!(it, Waiting::Datagram(head, _) if self.sequencer.place(head) == Place::NewEra)) {
-                self.end_era(*head, to);
+        let mut reorder = std::mem::take(&mut self.reorder);
+        reorder.release(now_ns, |step| match step {
+            Step::NewEra(Held(first, _)) => self.end_era(*first, to),
+            Step::Gap { missing, before: Held(it, _) } => {
+                self.latest.1 = self.latest.1.max(it.recv_ns);
+                self.lose_numbers(missing, it, to);
             }
-            let patient = now_ns.filter(|_| self.sequencer.queued_bytes <= QUEUED_MAX);
-            if matches!((self.sequencer.queue.front(), patient), (Some(Waiting::Datagram(head, _)), Some(now_ns)) if self.sequencer.must_wait(head, now_ns))
-            {
-                return;
+            Step::Datagram(Held(it, payload)) => self.apply(&it, &payload, to),
+            Step::Late(Held(it, payload)) => {
+                to.listener.refuse(Refusal::LateDatagram);
+                self.read(&it, &payload, Timing::Late, to);
             }
-            match self.sequencer.queue.pop_front() {
-                Some(Waiting::Datagram(it, payload)) => {
-                    self.sequencer.queued_bytes -= payload.len();
-                    self.apply(&it, &payload, to);
-                }
-                Some(Waiting::Blind(from_ns)) => {
-                    self.latest.1 = self.latest.1.max(from_ns);
-                    self.lose(
-                        Uncertainty::Blind,
-                        (self.latest.0.seq.saturating_add(1), u64::MAX),
-                        self.latest.0,
-                        to,
-                    );
-                }
-                None => return,
+            Step::Duplicate(_) | Step::OldCopy(_) | Step::Stray(_) => {
+                to.listener.refuse(Refusal::DuplicateDatagram)
             }
-        }
+            Step::Blind { from_ns } => {
+                let (latest, missing_from) = (self.latest.0, self.latest.0.seq.saturating_add(1));
+                self.latest.1 = self.latest.1.max(from_ns);
+                self.lose(Uncertainty::Blind, (missing_from, u64::MAX), latest, to);
+            }
+        });
+        self.reorder = reorder;
     }
 
     fn end_era<L: Listener>(&mut self, first: Arrival, to: &mut Context<'_, L>) {
@@ -140,7 +166,6 @@ impl Channel {
         self.list_definitions(to.listener);
         self.definitions = Definitions { is_own: self.definitions.is_own, ..Default::default() };
         (self.believed, self.group, self.last_gap, self.buffered) = Default::default();
-        self.sequencer.begin_era(&first);
     }
 
     fn lose<L: Listener>(
@@ -168,38 +193,33 @@ impl Channel {
         at: &Arrival,
         to: &mut Context<'_, L>,
     ) {
-        if at.role == PortRole::Mktdata || self.sequencer.shared {
+        if at.role == PortRole::Mktdata || self.shares_counter {
             self.last_gap = Some(missing);
             self.lose(Uncertainty::Gap, missing, *at, to);
         }
         // Ids repeat between instruments, so what follows a hole may be another group's.
-        if (at.role == PortRole::Snapshot || self.sequencer.shared) && self.group.take().is_some() {
+        if (at.role == PortRole::Snapshot || self.shares_counter) && self.group.take().is_some() {
             to.listener.refuse(Refusal::IncompleteCycle);
         }
     }
 
     #[inline]
     fn apply<L: Listener>(&mut self, it: &Arrival, payload: &[u8], to: &mut Context<'_, L>) {
-        let place = self.sequencer.place(it);
-        self.sequencer.advance(it, place);
-        if place == Place::Duplicate {
-            return to.listener.refuse(Refusal::DuplicateDatagram);
-        } else if place == Place::Late {
-            to.listener.refuse(Refusal::LateDatagram);
-        } else {
-            self.latest = (
-                if it.role == PortRole::Mktdata { *it } else { self.latest.0 },
-                self.latest.1.max(it.recv_ns),
-            );
+        if it.role == PortRole::Mktdata {
+            self.latest.0 = *it;
         }
-        match place {
-            Place::After(from, to_seq) => self.lose_numbers((from, to_seq), it, to),
-            Place::First if it.seq > 0 => self.lose_numbers((0, it.seq - 1), it, to),
-            _ => {}
-        }
-        if place != Place::Late {
-            to.listener.datagram(self, it, payload);
-        }
+        self.latest.1 = self.latest.1.max(it.recv_ns);
+        to.listener.datagram(self, it, payload);
+        self.read(it, payload, Timing::InTurn, to);
+    }
+
+    fn read<L: Listener>(
+        &mut self,
+        it: &Arrival,
+        payload: &[u8],
+        timing: Timing,
+        to: &mut Context<'_, L>,
+    ) {
         let mut unread = None;
         match Messages::new(payload) {
             Ok(messages) => {
@@ -207,7 +227,7 @@ impl Channel {
                     if let Message::Malformed = message {
                         unread = Some(Refusal::MalformedMessage);
                     }
-                    self.message(message, (it, index as u8), place == Place::Late, to);
+                    self.message(message, (it, index as u8), timing, to);
                 }
             }
             Err(Undecodable::Magic) => unread = Some(Refusal::ForeignMagic),
@@ -216,8 +236,9 @@ impl Channel {
         // What could not be read is as good as lost.
         if let Some(why) = unread {
             to.listener.refuse(why);
-            (place != Place::Late)
-                .then(|| self.lose_numbers((it.seq, it.seq.saturating_add(1)), it, to));
+            if timing == Timing::InTurn {
+                self.lose_numbers((it.seq, it.seq.saturating_add(1)), it, to);
+            }
         }
     }
 
@@ -226,9 +247,10 @@ impl Channel {
         &mut self,
         message: Message<'_>,
         (it, index): (&Arrival, u8),
-        late: bool,
+        timing: Timing,
         to: &mut Context<'_, L>,
     ) {
+        let late = timing == Timing::Late;
         let (id, seen) = match message {
             Message::InstrumentDefinition(_) if late => {
                 return to.listener.refuse(Refusal::OutOfOrderDefinition);
@@ -258,7 +280,8 @@ impl Channel {
                     price: level.price(),
                     quantity: level.quantity(),
                 };
-                let Some(place) = self.gather(level.snapshot_id(), delta, late, to.listener) else {
+                let Some(place) = self.gather(level.snapshot_id(), delta, timing, to.listener)
+                else {
                     return;
                 };
                 place
@@ -270,7 +293,8 @@ impl Channel {
                     price: order.price(),
                     quantity: order.quantity(),
                 };
-                let Some(place) = self.gather(order.snapshot_id(), delta, late, to.listener) else {
+                let Some(place) = self.gather(order.snapshot_id(), delta, timing, to.listener)
+                else {
                     return;
                 };
                 place
@@ -307,11 +331,13 @@ impl Channel {
         &mut self,
         snapshot_id: u32,
         delta: Delta,
-        late: bool,
+        timing: Timing,
         listener: &mut impl Listener,
     ) -> Option<(u32, Option<(u32, u64)>)> {
-        let Some(group) =
-            self.group.as_mut().filter(|group| group.snapshot_id == snapshot_id && !late)
+        let Some(group) = self
+            .group
+            .as_mut()
+            .filter(|group| group.snapshot_id == snapshot_id && timing == Timing::InTurn)
         else {
             listener.refuse(Refusal::OrphanSnapshotLevel);
             return None;

@@ -7,7 +7,7 @@ use dz_wire::message::Definition;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::sequencer::Arrival;
+use super::arrival::Arrival;
 
 /// What a definition says that prices depend on.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! From a feed's messages to its definitions and books, and whether to believe them.
 
+mod arrival;
 mod book;
 mod books;
 mod channel;
@@ -7,17 +8,19 @@ mod definitions;
 mod events;
 mod ladder;
 mod rows;
-mod sequencer;
+mod version1;
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
 
+pub use dz_sequence::ChannelKey;
+use dz_sequence::{Engine, Placements, Taken};
 use dz_wire::message::Message;
-use dz_wire::{Datagram, Header, SECOND};
+use dz_wire::{Datagram, Envelope, SECOND};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize, Serializer};
 use strum::{EnumCount, EnumIter, IntoStaticStr};
 
+pub use arrival::Arrival;
 pub use book::{Book, Listed};
 pub use books::Books;
 pub use channel::Channel;
@@ -26,8 +29,6 @@ pub use definitions::Statement;
 pub(crate) use ladder::Delta;
 pub use ladder::{Best, Ladder, Top, book_key, state_key};
 pub(crate) use rows::{MarketRows, flush};
-pub use sequencer::Arrival;
-use sequencer::Waiting;
 
 const CHANNELS_MAX: usize = 4096;
 
@@ -42,6 +43,7 @@ pub enum Refusal {
     IncompleteCycle,
     StaleCycle,
     UnclosedCycle,
+    /// Or a stray, whose number belongs to no era.
     DuplicateDatagram,
     /// Its messages have rows, and change no book.
     LateDatagram,
@@ -53,24 +55,6 @@ pub enum Refusal {
     BufferOverflow,
     TooManyInstruments,
     TooManyChannels,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ChannelKey {
-    pub source_addr: Ipv4Addr,
-    pub group_addr: Ipv4Addr,
-    pub channel_id: u8,
-}
-
-impl ChannelKey {
-    #[inline]
-    pub fn of(datagram: &Datagram<'_>, header: Header<'_>) -> Self {
-        Self {
-            source_addr: *datagram.src.ip(),
-            group_addr: *datagram.dst.ip(),
-            channel_id: header.channel_id(),
-        }
-    }
 }
 
 /// The message behind a row.
@@ -131,9 +115,12 @@ impl Listener for () {}
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct MarketFold {
     /// In order of their keys.
+    #[serde(deserialize_with = "channel::migrated")]
     channels: Vec<Channel>,
     latest: usize,
-    next_check_ns: u64,
+    /// The second of the engine's clock in which every channel was last looked at.
+    #[serde(default)]
+    released_second: u64,
     /// Arrivals of the object being read.
     arrivals: u64,
 }
@@ -168,58 +155,90 @@ impl MarketFold {
         step(channel, &mut Context { others: [before, after], listener });
     }
 
-    /// `feed` names it, and `shared` says that its ports are numbered from one counter.
+    /// Takes the datagram that `engine` took last. Call [`Self::place`] next.
     #[inline]
-    pub fn take(
+    pub(crate) fn take(
         &mut self,
         datagram: &Datagram<'_>,
-        header: Header<'_>,
-        (feed, shared): (&str, bool),
+        envelope: &Envelope,
+        taken: Option<Taken>,
+        engine: &Engine,
         listener: &mut impl Listener,
     ) {
-        let (key, recv_ns) = (ChannelKey::of(datagram, header), datagram.recv_ns);
-        if recv_ns >= self.next_check_ns || recv_ns + 2 * SECOND < self.next_check_ns {
-            self.next_check_ns = (recv_ns / SECOND + 1).saturating_mul(SECOND);
-            self.release(Some(recv_ns), listener);
-        }
-        if self.channels.get(self.latest).is_none_or(|channel| channel.key != key) {
-            self.latest = match self.channels.binary_search_by_key(&key, |channel| channel.key) {
+        let Some(taken) = taken else { return listener.refuse(Refusal::TooManyChannels) };
+        if self.channels.get(self.latest).is_none_or(|channel| channel.key != taken.channel) {
+            self.latest = match self.index_of(taken.channel) {
                 Ok(index) => index,
                 Err(_) if self.channels.len() == CHANNELS_MAX => {
                     return listener.refuse(Refusal::TooManyChannels);
                 }
                 Err(index) => {
-                    self.channels.insert(index, Channel::new(key, feed.into()));
+                    let feed = engine.feed_of(envelope).into();
+                    self.channels.insert(index, Channel::new(taken.channel, feed));
                     index
                 }
             };
         }
         let arrival = Arrival {
-            recv_ns,
-            send_ns: header.send_ns(),
+            recv_ns: envelope.recv_ns,
+            send_ns: envelope.send_ns.unwrap_or(0),
             stamp_kind: datagram.stamp_kind,
-            role: datagram.role,
-            dst_port: datagram.dst.port(),
-            seq: header.sequence(),
-            reset_count: header.reset_count(),
+            role: envelope.role,
+            dst_port: envelope.destination.port(),
+            seq: envelope.seq,
+            reset_count: envelope.session as u8,
             index: self.arrivals,
         };
         self.arrivals += 1;
         self.with(self.latest, listener, |channel, to| {
-            channel.sequencer.shared = shared;
-            channel.take(arrival, datagram.payload, to);
+            channel.take(arrival, datagram.payload, envelope.into(), &taken, to);
         });
     }
 
-    /// Nothing was watched from `from_ns` until here.
-    pub fn blind(&mut self, from_ns: u64, listener: &mut impl Listener) {
+    fn index_of(&self, key: ChannelKey) -> Result<usize, usize> {
+        self.channels.binary_search_by_key(&key, |channel| channel.key)
+    }
+
+    /// Takes the engine's word on the datagrams that wait, and applies those whose turn has come.
+    #[inline(always)]
+    pub(crate) fn place(
+        &mut self,
+        placements: &mut Placements,
+        now_ns: u64,
+        listener: &mut impl Listener,
+    ) {
+        if !placements.0.is_empty() || now_ns / SECOND != self.released_second {
+            self.place_and_release(placements, now_ns, listener);
+        }
+    }
+
+    #[cold]
+    fn place_and_release(
+        &mut self,
+        placements: &mut Placements,
+        now_ns: u64,
+        listener: &mut impl Listener,
+    ) {
+        for of_channel in placements.0.chunk_by(|a, b| a.0 == b.0) {
+            let Ok(index) = self.index_of(of_channel[0].0) else { continue };
+            self.with(index, listener, |channel, to| {
+                of_channel.iter().for_each(|(_, it)| channel.reorder.place(*it, now_ns));
+                channel.release(Some(now_ns), to);
+            });
+        }
+        placements.0.clear();
+        if std::mem::replace(&mut self.released_second, now_ns / SECOND) != now_ns / SECOND {
+            self.release(Some(now_ns), listener);
+        }
+    }
+
+    /// Nothing was watched from `from_ns` until the engine's `slot`.
+    pub(crate) fn blind(&mut self, slot: u64, from_ns: u64, listener: &mut impl Listener) {
         for index in 0..self.channels.len() {
             self.with(index, listener, |channel, to| {
-                let queue = &mut channel.sequencer.queue;
-                if !matches!(queue.back(), Some(Waiting::Blind(_))) {
-                    queue.push_back(Waiting::Blind(from_ns));
-                }
-                if queue.len() == 1 {
+                let was_empty = channel.reorder.is_empty();
+                channel.reorder.blind(slot, from_ns);
+                if was_empty {
                     channel.release(None, to);
                 }
             });

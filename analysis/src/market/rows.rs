@@ -85,7 +85,7 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
     ) {
         let Cause { channel, arrival, index, instrument_id, definition } = cause;
         let (
-            ChannelKey { source_addr, group_addr, channel_id },
+            ChannelKey { source_addr, group_addr, channel_id, .. },
             (source_id, symbol, price_exp, qty_exp),
         ) = (channel.key, terms(definition));
         let mut row = EventRow {
@@ -141,7 +141,7 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
             (top @ [bid, ask], uncertain_reason, uncertain_since),
         ) = (cause, state);
         let (
-            ChannelKey { source_addr, group_addr, channel_id },
+            ChannelKey { source_addr, group_addr, channel_id, .. },
             (source_id, symbol, price_exp, qty_exp),
         ) = (channel.key, terms(definition));
         self.tops.push(&BookTopRow {
@@ -180,7 +180,7 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
     }
 
     fn instrument(&mut self, channel: &Channel, instrument_id: u32, it: &Statement) {
-        let ChannelKey { source_addr, group_addr, channel_id } = channel.key;
+        let ChannelKey { source_addr, group_addr, channel_id, .. } = channel.key;
         self.instruments.push(&InstrumentRow {
             feed: &channel.feed,
             port_role: it.first.role,

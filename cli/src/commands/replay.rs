@@ -188,7 +188,6 @@ impl<W: FnMut(Duration) -> bool> Player<'_, W> {
         if args.preload {
             self.send_kept()?;
         }
-        self.renumbering.finish();
         // Passes are one mean interval apart.
         let length_ns = greatest_ns - least_ns;
         let period_ns = length_ns.saturating_add((length_ns / (count - 1).max(1)).max(1));

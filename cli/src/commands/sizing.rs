@@ -120,7 +120,8 @@ impl Observer for Reader {
         if self.0.is_some_and(|feed| feed.magic() != header.magic()) {
             return self.1.listener.refuse(Refusal::ForeignMagic);
         }
-        let counts = self.1.listener.channels.entry(ChannelKey::of(datagram, header)).or_default();
+        let Some(channel) = self.1.take(datagram, header) else { return };
+        let counts = self.1.listener.channels.entry(channel).or_default();
         let messages = Messages::new(datagram.payload).into_iter().flatten();
         let held = messages
             .map(|message| *counts.messages.entry(message.into()).or_default() += 1)
@@ -133,7 +134,6 @@ impl Observer for Reader {
         );
         (counts.datagrams, counts.payload_bytes) =
             (counts.datagrams + 1, counts.payload_bytes + u64::from(datagram.wire_len));
-        self.1.datagram(datagram);
     }
 
     fn note(&mut self, note: &Note) {

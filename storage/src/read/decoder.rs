@@ -1,10 +1,11 @@
 //! Finds a feed's datagrams among a file's packets.
 
+use std::collections::hash_map::Entry;
 use std::net::SocketAddrV4;
 
 use dz_wire::packet::{Inspection, Udp};
 use dz_wire::{
-    Datagram, Ending, Feed, Flaw, Header, Note, Observer, PortRole, Reassembler, Section,
+    Datagram, Ending, Feed, Flaw, Header, Note, Observer, PortRole, Reassembler, RoleVotes, Section,
 };
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
@@ -57,7 +58,8 @@ impl std::iter::Sum for Flaws {
 struct Roles {
     stated: Vec<(u16, PortRole)>,
     /// Destinations on which a feed has been seen.
-    learned: Option<HashMap<SocketAddrV4, PortRole>>,
+    learned: Option<HashMap<SocketAddrV4, RoleVotes>>,
+    /// The latest whose role is settled.
     latest: Option<(SocketAddrV4, PortRole)>,
 }
 
@@ -140,10 +142,10 @@ impl Roles {
     /// `None` for traffic that is no feed's, such as DNS.
     #[inline]
     fn of(&mut self, udp: &Udp<'_>) -> Option<PortRole> {
-        if self.latest.is_none_or(|(dst, _)| dst != udp.dst) {
-            self.latest = Some((udp.dst, self.look_up(udp)?));
+        match self.latest {
+            Some((dst, role)) if dst == udp.dst => Some(role),
+            _ => self.look_up(udp),
         }
-        self.latest.map(|(_, role)| role)
     }
 
     /// Whether it is a feed's. Nothing is learned from it.
@@ -154,24 +156,32 @@ impl Roles {
     }
 
     fn look_up(&mut self, udp: &Udp<'_>) -> Option<PortRole> {
-        let learned = self.learned.get_or_insert_default();
-        let stated = self.stated.iter().find(|(port, _)| *port == udp.dst.port());
-        if let Some(role) = stated.map(|(_, role)| role).or_else(|| learned.get(&udp.dst)) {
+        if let Some((_, role)) = self.stated.iter().find(|(port, _)| *port == udp.dst.port()) {
+            self.latest = Some((udp.dst, *role));
             return Some(*role);
         }
-        // A publisher that has its magic wrong is still one, if its length field is right.
-        let header = Header::new(udp.payload)?;
-        let plausible =
-            udp.dst.ip().is_multicast() && header.declared_len() == udp.wire_len as usize;
-        if Feed::from_magic(header.magic()).is_none() && !plausible {
-            return None;
+        let (learned, mut unkept) = (self.learned.get_or_insert_default(), RoleVotes::default());
+        let has_room = learned.len() < DESTINATIONS_MAX;
+        let votes = match learned.entry(udp.dst) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(_) if !is_plausible(udp) => return None,
+            Entry::Vacant(new) if has_room => new.insert(unkept),
+            Entry::Vacant(_) => &mut unkept,
+        };
+        if !votes.is_settled() {
+            votes.add(udp.payload);
         }
-        let role = PortRole::implied_by(udp.payload);
-        if learned.len() < DESTINATIONS_MAX {
-            learned.insert(udp.dst, role);
-        }
+        let role = votes.leader().unwrap_or_default();
+        self.latest = votes.is_settled().then_some((udp.dst, role));
         Some(role)
     }
+}
+
+/// A publisher that has its magic wrong is still one, if its length field is right.
+fn is_plausible(udp: &Udp<'_>) -> bool {
+    let has_its_length = |header: Header<'_>| header.declared_len() == udp.wire_len as usize;
+    feed_of(udp).is_some()
+        || udp.dst.ip().is_multicast() && Header::new(udp.payload).is_some_and(has_its_length)
 }
 
 struct Feeding<'a, O>(&'a mut Decoder, &'a mut O);

@@ -1,5 +1,6 @@
 //! `report`, `extract`, `replay` and `init`, on archives whose losses are known.
 
+mod agreement;
 mod extract;
 mod live;
 mod page;

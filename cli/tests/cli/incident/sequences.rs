@@ -95,3 +95,16 @@ fn a_site_that_stops_hearing_while_another_goes_on_gets_no_all_clear() {
     assert!(said.starts_with("No gap was found, but") && said.contains("nothing at fra"), "{said}");
     assert!(rig.run("report ams nyc").ok().out.starts_with("No sequence number is missing."));
 }
+
+#[test]
+fn neither_a_false_shared_counter_nor_an_old_eras_copy_changes_a_book() {
+    let cases = [
+        ("tob-false-shared-counter", &["9.92", "10.07"][..]),
+        ("tob-old-era-copy", &["9.97", "10.05", "9.98", "10.03"]),
+    ];
+    for (name, prices) in cases {
+        let Some(file) = shared(&format!("faults/books/{name}.pcap")) else { return };
+        let said = Rig::offline().run(&format!("book {}", file.display())).ok().out;
+        assert!(prices.iter().all(|it| said.contains(it)), "{said}");
+    }
+}

@@ -29,10 +29,18 @@ struct Lack {
     only_overruns: bool,
     /// Something was declared close by, or in the span of another gap that this one overlaps.
     near_trouble: bool,
+    /// It lies below its era's first arrival, and may have come while nobody was listening.
+    may_precede_watch: bool,
     /// All that was missing there, on any channel, shared this one fate.
     sole_fate: Option<Fate>,
     /// It reached the device, in its turn.
     reached: bool,
+}
+
+impl Lack {
+    fn is_in_doubt(self) -> bool {
+        self.near_trouble || self.may_precede_watch
+    }
 }
 
 struct View {
@@ -92,6 +100,14 @@ fn view(world: &World, site: &Site) -> View {
         let near_trouble = is_soon_unwatched(before)
             || is_soon_unwatched(after)
             || site.arrivals[around].iter().any(|it| it.fate != Fate::Kept && unexplained(it));
+        let of_era = held.iter().filter(|(number, _)| number.0 == *era);
+        let (first, first_at) = of_era.min_by_key(|(_, at)| **at).expect("a gap has neighbours");
+        let channel = |it: &world::Arrival| world.sent[it.sent].channel;
+        let is_first_heard = !site.arrivals[..*first_at]
+            .iter()
+            .any(|it| it.fate == Fate::Kept && channel(it) == channel(&site.arrivals[*first_at]));
+        let may_precede_watch = seqs.end <= first.1
+            && (is_first_heard || site.arrivals.iter().any(|it| it.fate == Fate::Unwatched));
         for seq in seqs.clone() {
             let reached = fates
                 .get(&(*era, seq))
@@ -106,6 +122,7 @@ fn view(world: &World, site: &Site) -> View {
                     overruns_suffice,
                     only_overruns,
                     near_trouble,
+                    may_precede_watch,
                     sole_fate,
                     reached,
                 },
@@ -126,11 +143,11 @@ fn allowed(world: &World, views: &[View], ours: usize, number: Number) -> Vec<Ve
     } else if lack.dropped {
         let certain = world.orderly && lack.sole_fate == Some(Fate::Dropped);
         return if certain { vec![Recorder] } else { vec![Recorder, Unverifiable] };
-    } else if lack.overruns_suffice && lack.only_overruns && !lack.near_trouble {
+    } else if lack.overruns_suffice && lack.only_overruns && !lack.is_in_doubt() {
         return vec![Upstream];
     }
     // Reordering widens the stretch in which a number would have come.
-    let mut verdicts = if lack.near_trouble { vec![Unverifiable] } else { Vec::new() };
+    let mut verdicts = if lack.is_in_doubt() { vec![Unverifiable] } else { Vec::new() };
     verdicts.extend((lack.near_trouble && !world.orderly).then_some(Recorder));
     if lack.overrun {
         verdicts.extend((!lack.near_trouble).then_some(Unverifiable));
@@ -150,7 +167,7 @@ fn allowed(world: &World, views: &[View], ours: usize, number: Number) -> Vec<Ve
         verdicts.push(Path);
     } else {
         verdicts.extend(others().all(|site| site_is(site, &|_| true)).then_some(Publisher));
-        let beyond_doubt = others().all(|site| site_is(site, &|it| !it.near_trouble));
+        let beyond_doubt = others().all(|site| site_is(site, &|it| !it.is_in_doubt()));
         verdicts.extend((!beyond_doubt).then_some(Unverifiable));
     }
     verdicts

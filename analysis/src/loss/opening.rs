@@ -1,0 +1,25 @@
+//! What is known of an input before it is read.
+
+use std::sync::Arc;
+
+use dz_wire::{Chain, DropScope, SegmentId};
+
+/// What is known of an object, a window or a file before it is read.
+#[derive(Clone, Debug, Default)]
+pub struct Opening {
+    /// Unset lets each channel's magic name its feed.
+    pub feed: Option<Arc<str>>,
+    pub chain: Option<Chain>,
+    /// It holds or declares everything that reached the recorder.
+    pub complete: bool,
+    pub drop_scope: Option<DropScope>,
+    /// Its gaps are clean only in times that it says were watched.
+    pub watches_host: bool,
+}
+
+impl Opening {
+    /// Whether nothing lies between the object `last` and this one.
+    pub fn follows(&self, last: Option<&SegmentId>) -> bool {
+        self.chain.as_ref().is_none_or(|chain| chain.follows(last))
+    }
+}

@@ -1,0 +1,223 @@
+//! One publisher's channel: its ports, and whether it numbers them from one counter.
+
+use std::sync::Arc;
+
+use dz_wire::PortRole;
+use serde::{Deserialize, Serialize};
+
+use crate::era::Era;
+use crate::facts::{Arrivals, ChannelKey, Fact, Fit, Gap, Listener, Stream};
+use crate::mark::Mark;
+use crate::series::{Series, Turn};
+
+/// The score from which the ports count as sharing a counter.
+const SHARED_FROM: i8 = 2;
+/// At or below this, the shared reading is not worth keeping up.
+const SEPARATE_FROM: i8 = -8;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Port {
+    pub number: u16,
+    pub role: PortRole,
+    pub series: Series,
+    #[serde(alias = "tally")]
+    pub arrivals: Arrivals,
+}
+
+/// A channel's latest arrival.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Latest {
+    /// The port's index.
+    pub port: usize,
+    /// Its last number.
+    pub seq: u64,
+    pub session: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Channel {
+    pub key: ChannelKey,
+    pub feed: Arc<str>,
+    pub ports: Vec<Port>,
+    /// All ports as one series, kept up beside theirs until that is plainly wrong.
+    pub joint: Option<Series>,
+    /// Rises when the numbers run on across a change of port, and falls when they go back.
+    score: i8,
+    pub latest: Latest,
+}
+
+/// One of a channel's series.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Counter {
+    /// By the port's index.
+    Port(usize),
+    Joint,
+}
+
+impl Channel {
+    pub fn new(key: ChannelKey, feed: Arc<str>) -> Self {
+        Self { key, feed, ports: Vec::new(), joint: None, score: 0, latest: Latest::default() }
+    }
+
+    pub fn add_port(&mut self, number: u16, role: PortRole) -> usize {
+        if let [only] = &self.ports[..] {
+            self.joint = Some(only.series.clone());
+        }
+        let (series, arrivals) = Default::default();
+        self.ports.push(Port { number, role, series, arrivals });
+        self.ports.len() - 1
+    }
+
+    /// Weighs an arrival on another port than the latest.
+    pub fn changed_port(&mut self, port: usize, session: u64, mark: &Mark) {
+        let latest = self.latest;
+        let is_current = |era: &&Era| era.session == session;
+        let own = self.ports[port].series.eras.last().filter(is_current);
+        let joint = self.joint.as_ref().and_then(|it| it.eras.last()).filter(is_current);
+        let weight = match mark.seq.checked_sub(latest.seq) {
+            _ if session != latest.session => 0,
+            Some(1) => 1,
+            // It counts only if this port's own numbers stepped over the other's.
+            Some(2..) => own.is_some_and(|era| era.high.end() <= latest.seq).into(),
+            // Out of order, into the very place that the ports left for it: a step in and one out.
+            None if joint.is_some_and(|era| era.awaits(mark)) => 2,
+            _ => -4,
+        };
+        self.score = (self.score + weight).clamp(2 * SEPARATE_FROM, 64);
+        match self.score {
+            ..=SEPARATE_FROM => self.joint = None,
+            0.. => drop(self.joint.get_or_insert_default()),
+            _ => {}
+        }
+    }
+
+    pub fn doubt_anchors(&mut self) {
+        for counter in self.counters() {
+            self.series_mut(counter).eras.iter_mut().for_each(|era| era.certain = false);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.score >= SHARED_FROM
+    }
+
+    /// Whether this series is the one whose gaps are real.
+    pub fn believes(&self, counter: Counter) -> bool {
+        (counter == Counter::Joint) == self.is_shared()
+    }
+
+    pub fn counters(&self) -> impl Iterator<Item = Counter> + use<> {
+        let joint = self.joint.is_some().then_some(Counter::Joint);
+        (0..self.ports.len()).map(Counter::Port).chain(joint)
+    }
+
+    pub fn believed(&self) -> impl Iterator<Item = Counter> {
+        self.counters().filter(|it| self.believes(*it))
+    }
+
+    pub fn series(&self, counter: Counter) -> &Series {
+        match counter {
+            Counter::Port(at) => &self.ports[at].series,
+            Counter::Joint => self.joint.as_ref().expect("listed"),
+        }
+    }
+
+    pub fn series_mut(&mut self, counter: Counter) -> &mut Series {
+        match counter {
+            Counter::Port(at) => &mut self.ports[at].series,
+            Counter::Joint => self.joint.as_mut().expect("listed"),
+        }
+    }
+
+    /// The port that a series is reported under.
+    #[inline(always)]
+    fn port(&self, counter: Counter) -> &Port {
+        match counter {
+            Counter::Port(at) => &self.ports[at],
+            Counter::Joint => {
+                let first = self.ports.iter().min_by_key(|port| (port.role, port.number));
+                first.expect("a channel has a port")
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn stream(&self, counter: Counter) -> Stream<'_> {
+        let Port { number: port, role, .. } = *self.port(counter);
+        Stream { channel: self.key, feed: &self.feed, port, role, shares_counter: self.is_shared() }
+    }
+
+    /// Tells what came of a series' turn. Eras and placements are always the port's own, so that no
+    /// datagram passes for a copy of another port's. Returns how far out of order anything was.
+    pub fn tell(&mut self, counter: Counter, turn: &mut Turn, to: &mut impl Listener) -> u64 {
+        let is_believed = self.believes(counter);
+        for fact in turn.facts.drain(..) {
+            if let (Fact::Placed(placement), Counter::Port(at)) = (&fact, counter) {
+                let arrivals = &mut self.ports[at].arrivals;
+                match placement.fit {
+                    Fit::Reordered => arrivals.reordered += 1,
+                    Fit::Late => arrivals.late += 1,
+                    Fit::Duplicate => arrivals.duplicates += 1,
+                    Fit::InOrder | Fit::Stray => {}
+                }
+            }
+            let is_told = match fact {
+                Fact::Held { .. } => is_believed,
+                _ => counter != Counter::Joint,
+            };
+            if is_told {
+                to.fact(self.stream(counter), &fact);
+            }
+        }
+        let disorder = std::mem::take(&mut turn.disorder);
+        if is_believed { disorder } else { 0 }
+    }
+
+    /// Tells which numbers the era at `at` holds, up to its first open hole.
+    pub fn tell_run(&mut self, counter: Counter, at: usize, to: &mut impl Listener) {
+        let era = &mut self.series_mut(counter).eras[at];
+        let (session, run) = (era.session, era.take_run());
+        if let Some((first, last)) = run.filter(|_| self.believes(counter)) {
+            to.fact(self.stream(counter), &Fact::Held { session, first, last });
+        }
+    }
+
+    /// Closes the oldest hole of the era at `at`. It is a gap if its series is believed.
+    pub fn close_hole(
+        &mut self,
+        counter: Counter,
+        at: usize,
+        to: &mut impl Listener,
+    ) -> Option<Gap> {
+        self.tell_run(counter, at, to);
+        let hole = self.series_mut(counter).eras[at].close_oldest_hole();
+        let hole = hole.filter(|_| self.believes(counter))?;
+        let series = self.series(counter);
+        let era = &series.eras[at];
+        // Eras are told for each port, so a joint one goes by its port's anchor.
+        let is_same =
+            |it: &&Era| it.session == era.session && it.anchor.position >= era.anchor.position;
+        let mut of_port = self.port(counter).series.eras.iter();
+        let told = of_port.find(is_same).filter(|_| counter == Counter::Joint).unwrap_or(era);
+        Some(Gap {
+            hole,
+            session: era.session,
+            era: era.index,
+            era_anchor_ns: told.anchor.recv_ns,
+            era_certain: era.certain,
+            spanned: series.span(),
+            doubtful: self.score == SHARED_FROM - 1 || series.doubts(at, &hole),
+            closed_early: false,
+        })
+    }
+
+    pub fn tell_arrivals(&mut self, to: &mut impl Listener) {
+        for at in 0..self.ports.len() {
+            if self.ports[at].arrivals.count > 0 {
+                let arrivals = std::mem::take(&mut self.ports[at].arrivals);
+                to.fact(self.stream(Counter::Port(at)), &Fact::Arrivals(arrivals));
+            }
+        }
+    }
+}

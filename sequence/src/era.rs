@@ -1,0 +1,306 @@
+//! One era of one series: which of its numbers have arrived.
+
+use std::collections::VecDeque;
+
+use dz_wire::SECOND;
+use dz_wire::sequence::{JUMP_MAX, WINDOW};
+use serde::{Deserialize, Serialize};
+
+use crate::facts::Fit;
+use crate::limits::is_due;
+use crate::mark::{Hole, Mark};
+
+/// Closed gaps that are remembered apart, to tell a late arrival from a duplicate.
+const CLOSED_MAX: usize = 8192;
+/// Another counter's number does not fall into so short a hole by chance.
+const SHORT_HOLE_MAX: u64 = 8;
+/// A publisher's threads may stamp and number in different orders, but not this far apart.
+const DISORDER_MAX: u64 = 16;
+/// How far above its first number an era's second waypoint lies.
+const WAYPOINT_AFTER: u64 = 256;
+/// How long a second counter is feared after it was last heard.
+const RIVAL_KEPT_NS: u64 = 600 * SECOND;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Era {
+    #[serde(alias = "reset_count")]
+    pub session: u64,
+    /// From 1.
+    pub index: u32,
+    pub anchor: Mark,
+    /// On the engine's clock.
+    pub opened_ns: u64,
+    /// Its beginning was watched, and nothing since has gone unwatched.
+    pub certain: bool,
+    pub low: Mark,
+    pub high: Mark,
+    /// An early arrival. Numbers below it that were sent after it are a restart's.
+    #[serde(default)]
+    waypoint: Option<Mark>,
+    /// In order of number, which is also the order in which they fall due.
+    pub holes: VecDeque<Hole>,
+    /// Where the run that has not been told yet starts, and whether that arrival has been.
+    run_from: (Mark, bool),
+    /// The ordinal of the latest object in which this era was told; 0 if there is none.
+    pub listed_in: u64,
+    closed: VecDeque<(u64, u64)>,
+    /// Its numbers have run on from one source port to another.
+    #[serde(default)]
+    has_several_senders: bool,
+    /// When another source port last sent a number that this era had passed.
+    #[serde(default)]
+    rival_ns: Option<u64>,
+}
+
+impl Era {
+    pub fn new(session: u64, index: u32, anchor: Mark, now_ns: u64, certain: bool) -> Self {
+        Self {
+            session,
+            index,
+            anchor,
+            opened_ns: now_ns,
+            certain,
+            low: anchor,
+            high: anchor,
+            waypoint: None,
+            holes: VecDeque::new(),
+            run_from: (anchor, false),
+            listed_in: 0,
+            closed: VecDeque::new(),
+            has_several_senders: false,
+            rival_ns: None,
+        }
+    }
+
+    pub fn span(&self) -> u64 {
+        self.high.end() - self.low.seq
+    }
+
+    /// Whether taking `mark` would change nothing but the highest number.
+    #[inline(always)]
+    pub fn is_continued_by(&self, mark: &Mark) -> bool {
+        self.high.end() == mark.seq
+            && mark.seq < u64::MAX
+            && mark.send_ns >= self.low.send_ns
+            && (self.high.sender == mark.sender || self.has_several_senders)
+            && !self.wants_waypoint(mark)
+    }
+
+    #[inline(always)]
+    pub fn wants_waypoint(&self, mark: &Mark) -> bool {
+        self.waypoint.is_none() && mark.seq.saturating_sub(self.anchor.seq) >= WAYPOINT_AFTER
+    }
+
+    /// Also returns how many positions after the first higher number `mark` came. It may have been
+    /// held back as a suspect, and so have arrived before others taken here.
+    pub fn take(&mut self, mark: Mark, now_ns: u64) -> (Fit, u64) {
+        let is_other_sender = mark.has_other_sender(&self.high);
+        if mark.seq >= self.high.end() && mark.seq < u64::MAX || mark.end() > self.high.end() {
+            let hole = Hole::between(self.high, mark, now_ns);
+            self.has_several_senders |= is_other_sender && hole.is_none();
+            if self.wants_waypoint(&mark) {
+                self.waypoint = Some(self.high);
+            }
+            self.holes.extend(hole);
+            self.high = mark;
+            return (Fit::InOrder, 0);
+        }
+        if is_other_sender && mark.send_ns > self.high.send_ns {
+            self.rival_ns = Some(now_ns);
+        }
+        if mark.count == 0 {
+            return (Fit::Duplicate, 0);
+        }
+        if mark.seq < self.low.seq {
+            return self.take_lower(mark, now_ns);
+        }
+        let first = self.holes.partition_point(|hole| hole.after.seq <= mark.seq);
+        let end = self.holes.partition_point(|hole| hole.before.end() < mark.end());
+        let Some(oldest) = self.holes.get(first).copied().filter(|_| first < end) else {
+            return (self.take_closed(&mark), 0);
+        };
+        if is_due(oldest.opened_ns, now_ns) {
+            return (Fit::Late, 0);
+        }
+        // Heartbeats can part the numbers of one datagram into several holes.
+        for at in (first..end).rev() {
+            let hole = self.holes.remove(at).expect("in range");
+            // Either half may have been lost where the whole was first missed, or just before now.
+            let slots = (hole.slots.0.min(mark.position), hole.slots.1.max(mark.position));
+            for (before, after) in [(mark, hole.after), (hole.before, mark)] {
+                if let Some(half) = Hole::between(before, after, hole.opened_ns) {
+                    self.holes.insert(at, Hole { slots, ..half });
+                }
+            }
+        }
+        (Fit::Reordered, mark.position.saturating_sub(oldest.after.position))
+    }
+
+    fn take_lower(&mut self, mark: Mark, now_ns: u64) -> (Fit, u64) {
+        if is_due(self.opened_ns, now_ns) {
+            return (Fit::Late, 0);
+        }
+        if let Some(hole) = Hole::between(mark, self.low, self.opened_ns) {
+            let (anchor, here) = (self.anchor.position, mark.position);
+            self.holes.push_front(Hole { slots: (anchor.min(here), anchor.max(here)), ..hole });
+        }
+        (self.low, self.run_from) = (mark, (mark, false));
+        (Fit::Reordered, mark.position.saturating_sub(self.anchor.position))
+    }
+
+    fn take_closed(&mut self, mark: &Mark) -> Fit {
+        let at = self.closed.partition_point(|(_, to)| *to < mark.seq);
+        let Some(&(from, to)) = self.closed.get(at).filter(|(from, _)| *from < mark.end()) else {
+            return Fit::Duplicate;
+        };
+        self.closed.remove(at);
+        if mark.end() <= to {
+            self.closed.insert(at, (mark.end(), to));
+        }
+        if from < mark.seq {
+            self.closed.insert(at, (from, mark.seq - 1));
+        }
+        self.bound_closed();
+        Fit::Late
+    }
+
+    /// Joins the oldest. A duplicate between them then counts as late, which blames nobody, whereas
+    /// a late arrival that passed for a duplicate would stay missing.
+    fn bound_closed(&mut self) {
+        if self.closed.len() > CLOSED_MAX {
+            self.closed[1].0 = self.closed[0].0;
+            self.closed.pop_front();
+        }
+    }
+
+    /// Call [`Self::take_run`] first.
+    pub fn close_oldest_hole(&mut self) -> Option<Hole> {
+        let hole = self.holes.pop_front()?;
+        self.run_from = (hole.after, false);
+        self.closed.push_back(hole.missing());
+        self.bound_closed();
+        Some(hole)
+    }
+
+    /// The first and last arrival up to the first open hole, unless they have been taken.
+    pub fn take_run(&mut self) -> Option<(Mark, Mark)> {
+        let last = self.holes.front().map_or(self.high, |hole| hole.before);
+        let (first, is_taken) = std::mem::replace(&mut self.run_from, (last, true));
+        (last.end() > if is_taken { first.end() } else { first.seq }).then_some((first, last))
+    }
+
+    /// Whether the number after `hole` may be a stray, or another counter's, or the numbers in it
+    /// may have come before anyone was listening.
+    pub fn doubts(&self, hole: &Hole) -> bool {
+        let Hole { before, after, .. } = hole;
+        let precedes_watch = after.seq <= self.anchor.seq && !self.certain;
+        let lower_went_on = before.position > after.position && before.send_ns > after.send_ns;
+        let ends_on_a_jump = *after == self.high && hole.count() >= WINDOW;
+        let changes_sender =
+            before.has_other_sender(after) && (!self.has_several_senders || hole.count() >= WINDOW);
+        let has_rival = self.rival_ns.is_some_and(|at| hole.opened_ns.abs_diff(at) < RIVAL_KEPT_NS);
+        precedes_watch || lower_went_on || ends_on_a_jump || changes_sender || has_rival
+    }
+
+    /// Whether `hole`, of another era of the same session, may be this era's doing.
+    pub fn confuses(&self, hole: &Hole) -> bool {
+        let Hole { before, after, .. } = hole;
+        let resumes_here = after.seq.checked_sub(self.high.end()).is_some_and(|by| {
+            by < hole.count().min(WINDOW)
+                && before.end() < self.high.end()
+                && hole.count() >= DISORDER_MAX
+                && !is_due(self.high.recv_ns, after.recv_ns)
+        });
+        // Other sites find an era by its send times, and would take this one's numbers for those.
+        let shares_send_times = self.has_clock()
+            && self.low.send_ns <= after.send_ns
+            && before.send_ns <= self.high.send_ns
+            && self.low.seq < after.seq
+            && before.end() < self.high.end();
+        resumes_here || shares_send_times
+    }
+
+    pub fn has_clock(&self) -> bool {
+        self.low.send_ns < self.high.send_ns
+    }
+
+    /// Whether `mark` belongs in a short hole, by its send time as well as by its number.
+    pub fn awaits(&self, mark: &Mark) -> bool {
+        let at = self.holes.partition_point(|hole| hole.after.seq <= mark.seq);
+        self.holes.get(at).is_some_and(|hole @ Hole { before, after, .. }| {
+            let was_sent_within = (before.send_ns..after.send_ns).contains(&mark.send_ns);
+            before.end() <= mark.seq && was_sent_within && hole.count() <= SHORT_HOLE_MAX
+        })
+    }
+
+    /// So far from the era's numbers that it is a broken number, not that much loss.
+    pub fn is_wild(&self, mark: &Mark) -> bool {
+        mark.seq.saturating_sub(self.high.seq).max(self.low.seq.saturating_sub(mark.seq)) > JUMP_MAX
+    }
+
+    /// Whether `mark` may be the start of a restart, since its send time contradicts its number.
+    pub fn is_contradicted_by(&self, mark: &Mark) -> bool {
+        let (low, high) = (&self.low, &self.high);
+        if self.is_wild(mark) || mark.seq >= high.end() {
+            return self.is_wild(mark);
+        }
+        let behind = high.seq.saturating_sub(mark.seq);
+        let near_start = mark.seq <= high.seq / 2;
+        if mark.send_ns > high.send_ns {
+            return near_start || behind >= DISORDER_MAX;
+        }
+        // A publisher with no usable clock shows a restart only by starting far back.
+        if !self.has_clock() {
+            return mark.send_ns == high.send_ns && near_start && behind >= WINDOW;
+        }
+        // What is left is a restart whose clock is behind.
+        let is_sent_after = |it: &Mark| {
+            mark.seq.saturating_add(DISORDER_MAX) <= it.seq && mark.send_ns > it.send_ns
+        };
+        is_sent_after(low)
+            || self.waypoint.as_ref().is_some_and(is_sent_after)
+            || (mark.seq == low.seq && mark.send_ns != low.send_ns)
+            || (mark.seq >= low.seq.saturating_add(DISORDER_MAX) && mark.send_ns < low.send_ns)
+            || mark.seq.saturating_add(WINDOW) <= low.seq
+    }
+
+    /// The newest hole, if the highest number alone made it and `mark` carries on from before it.
+    /// That number was then a stray.
+    pub fn made_by_stray(&self, mark: &Mark) -> Option<Hole> {
+        self.holes.back().copied().filter(|&Hole { before, after, .. }| {
+            let resumes = mark.seq.wrapping_sub(before.end()) < WINDOW;
+            // With no send time to go by, only distance tells a stray from disorder.
+            let least_behind = if mark.send_ns > after.send_ns { 1 } else { WINDOW };
+            after == self.high && resumes && after.seq.saturating_sub(mark.seq) >= least_behind
+        })
+    }
+
+    /// Returns the highest arrival, if `mark` shows that it was a stray.
+    pub fn forget_stray(&mut self, mark: &Mark) -> Option<Mark> {
+        let hole = self.made_by_stray(mark)?;
+        self.holes.pop_back();
+        self.high = hole.before;
+        Some(hole.after)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_arrival_that_was_held_back_is_not_behind_those_that_came_after_it() {
+        let mark = |seq, position| Mark {
+            seq,
+            count: 1,
+            sender: None,
+            send_ns: None,
+            recv_ns: 0,
+            position,
+        };
+        let mut era = Era::new(0, 1, mark(10, 5), 0, true);
+        era.take(mark(20, 8), 0);
+        assert_eq!([mark(5, 2), mark(15, 3)].map(|it| era.take(it, 0)), [(Fit::Reordered, 0); 2]);
+        assert!(era.holes.iter().map(|it| it.slots).eq([(2, 5), (3, 8), (3, 8)]));
+    }
+}
