@@ -91,7 +91,6 @@ pub(super) fn render(loads: &[Arc<Load>]) -> String {
     }
     for (family, value) in [
         (("conformance_objects_judged_total", "Judgements recorded in their ledger."), judged.entries),
-        (("conformance_unplaced_total", "Findings that name no instance. The built-in rules make none."), 0),
         (("objects_loaded_total", "Objects recorded in the ledger."), posted.entries),
         (("batches_failed_total", "Posts that failed after all their attempts."), posted.failed_posts),
         (("bytes_read_total", "File sizes of the objects that were loaded."), posted.bytes_read),
