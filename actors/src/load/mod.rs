@@ -24,7 +24,7 @@ use dz_storage::staging::Hold;
 use crate::{http, lock};
 pub use judge::{ConformanceSettings, JudgedFeed};
 use metrics::{Fault, Report};
-use poster::{Outbox, Poster};
+use poster::{Outbox, Pace, Poster};
 use scan::Scanner;
 use work::Work;
 
@@ -112,14 +112,14 @@ impl Loader {
     /// Whether a single pass has nothing more to do. A load that is done posts what it holds.
     pub fn poll_done(&self) -> bool {
         let done = self.loads.iter().filter(|load| load.is_done());
-        done.inspect(|load| load.outbox.hurry(true)).count() == self.loads.len()
+        done.inspect(|load| load.outbox.set_pace(Pace::Flushing)).count() == self.loads.len()
     }
 
     /// Finishes the objects that are being derived, and posts what is held.
     pub fn stop(self) -> LoadSummary {
         let actors = self.supervisor.actors().to_vec();
         for load in &self.loads {
-            load.outbox.hurry(load.is_done());
+            load.outbox.set_pace(if load.is_done() { Pace::Flushing } else { Pace::Stopping });
             load.work.close();
         }
         self.supervisor.shut_down(|_| Instant::now() + Duration::from_secs(86_400));

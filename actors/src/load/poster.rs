@@ -41,6 +41,17 @@ pub(crate) struct Progress {
     pub last_failure: Option<(u64, String)>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Pace {
+    /// Waits until the rows are worth a request, and tries again for as long as the outbox says.
+    #[default]
+    Batching,
+    /// Posts at once, and gives up when the sink has made all its attempts.
+    Flushing,
+    /// Gives up at the first failed attempt.
+    Stopping,
+}
+
 #[derive(Default)]
 struct Queue {
     blocks: Vec<Block>,
@@ -48,8 +59,7 @@ struct Queue {
     /// Oldest first. Each stays until it has been carried out.
     commits: Vec<Commit>,
     since: Option<Instant>,
-    /// Post without waiting for more; with `false`, without retrying either.
-    hurry: Option<bool>,
+    pace: Pace,
     given_up: bool,
     /// The latest attempt failed.
     failing: bool,
@@ -113,8 +123,8 @@ impl Outbox {
         self.room().into_iter().for_each(|mut queue| queue.commits.push(commit.clone()));
     }
 
-    pub fn hurry(&self, with_retries: bool) {
-        lock(&self.queue).hurry = Some(with_retries);
+    pub fn set_pace(&self, pace: Pace) {
+        lock(&self.queue).pace = pace;
         self.changed.notify_all();
     }
 
@@ -192,13 +202,13 @@ impl Poster {
             context.fault_point();
             let stopping = context.stop.is_requested();
             let mut queue = lock(&outbox.queue);
-            let last_try = stopping || queue.hurry.is_some();
+            let last_try = stopping || queue.pace != Pace::Batching;
             if self.retry_at.is_none() && self.blocks.is_empty() && self.commits == 0 {
                 let rows: u64 = queue.blocks.iter().map(|block| block.rows).sum();
                 let worth_it = rows >= batching.min_rows
                     || queue.is_full()
                     || stopping
-                    || queue.hurry == Some(true);
+                    || queue.pace == Pace::Flushing;
                 if queue
                     .since
                     .take_if(|since| worth_it || since.elapsed() >= batching.max_delay)
@@ -234,7 +244,7 @@ impl Poster {
             progress.last_failure = Some((wall_ns(), format!("{error:#}")));
             self.retry_at = outbox
                 .retry_after
-                .filter(|_| queue.hurry.is_none() && !stopping)
+                .filter(|_| queue.pace == Pace::Batching && !stopping)
                 .map(|it| Instant::now() + it);
             if self.retry_at.is_none() {
                 (queue.given_up, queue.blocks, queue.commits) = (true, Vec::new(), Vec::new());
@@ -246,9 +256,9 @@ impl Poster {
 
     fn post(&mut self, outbox: &Outbox) -> anyhow::Result<()> {
         let pause = |wait| {
-            let waited = outbox
-                .changed
-                .wait_timeout_while(lock(&outbox.queue), wait, |queue| queue.hurry != Some(false));
+            let waited = outbox.changed.wait_timeout_while(lock(&outbox.queue), wait, |queue| {
+                queue.pace != Pace::Stopping
+            });
             waited.is_ok_and(|(_, wait)| wait.timed_out())
         };
         let mut left = self.blocks.clone();

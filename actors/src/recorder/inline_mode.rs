@@ -11,7 +11,7 @@ use super::{Assignment, Claimed, Joined, Recorder, Stage};
 use crate::board::Store;
 use crate::capture::{self, Now};
 use crate::inline::{InlineFeed, InlineSettings, Replayer, Windows, batches};
-use crate::load::poster::Poster;
+use crate::load::poster::{Pace, Poster};
 use crate::{Placement, Settings};
 
 /// What is not posted by then stays in the spool for the next run.
@@ -104,6 +104,6 @@ pub(super) fn winding_down(feeds: &[Arc<InlineFeed>], stage: usize) -> Duration 
     if stage <= Stage::Cutting as usize {
         return SPOOLING_LIMIT;
     }
-    feeds.iter().for_each(|feed| feed.outbox.hurry(false));
+    feeds.iter().for_each(|feed| feed.outbox.set_pace(Pace::Stopping));
     POSTING_LIMIT
 }
