@@ -6,11 +6,10 @@ use std::sync::Arc;
 use std::thread::ScopedJoinHandle;
 
 use anyhow::bail;
-use dz_analysis::loss::Opening;
 use dz_storage::{Context, Decoder, Found, Input, Listed, Recording, Window};
 use dz_wire::{Feed, Loss, PortRole};
 
-use crate::{Opened, Problems, open};
+use crate::{Link, Opened, Problems, open};
 
 /// A file of fewer stored bytes is not worth another thread.
 const HELPED_FROM: u64 = 256 << 10;
@@ -163,10 +162,9 @@ impl Inputs {
                 else {
                     continue;
                 };
-                let breaks = !opened.opening.follows(last_segment.as_ref());
-                let hiatus = end_ns.zip(listed.stem()).map(|(end_ns, it)| (end_ns, it.start_ns));
-                opened.unrecorded =
-                    hiatus.filter(|_| breaks).map(|(from, to)| Loss::blind(from, to));
+                let link = Link::between(last_segment.as_ref(), opened.opening.chain.as_ref());
+                let hiatus = end_ns.zip(listed.stem());
+                opened.unrecorded = hiatus.and_then(|(from, to)| link.blind(from, to.start_ns));
                 opened.file.decoder = decoder;
                 opened.file.select(listed.member);
                 let progress = progress.clone();
@@ -209,9 +207,9 @@ pub fn declared_around(
         let Some(earlier) = earlier.map(|it| &files[it]) else { continue };
         let Some((from, to)) = earlier.stem().zip(listed.stem()) else { continue };
         if window.touches((from.end_ns, to.start_ns)) {
-            let opening = Opening { chain: chain(listed), ..Default::default() };
-            let breaks = !opening.follows(chain(earlier).map(|it| it.id).as_ref());
-            losses.extend(breaks.then(|| Loss::blind(from.end_ns, to.start_ns)));
+            let last = chain(earlier).map(|it| it.id);
+            let link = Link::between(last.as_ref(), chain(listed).as_ref());
+            losses.extend(link.blind(from.end_ns, to.start_ns));
         }
     }
     losses.retain(|it| window.touches((it.from_ns, it.to_ns)));

@@ -4,15 +4,18 @@
 //! from them and whose fault that was. `examples/report.rs` shows both.
 #![forbid(unsafe_code)]
 
+mod chain;
 mod inputs;
 pub mod interleave;
 mod open;
+pub mod plan;
 mod problems;
 pub mod report;
 #[cfg(feature = "rows")]
 mod unit;
 pub mod venue;
 
+pub use chain::Link;
 pub use inputs::{Inputs, Scope, declared_around};
 pub use open::{Opened, open};
 pub use problems::{Monitor, Problems, Progress};

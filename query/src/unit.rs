@@ -83,7 +83,8 @@ impl Totals {
 pub struct Unit<'a> {
     writer: Box<dyn UnitWriter + 'a>,
     post: &'a dyn Fn(Vec<Block>),
-    held: (Vec<Block>, usize),
+    held: Vec<Block>,
+    held_bytes: usize,
     failure: Option<anyhow::Error>,
     totals: Totals,
     /// What would retract the unit's rows.
@@ -94,7 +95,7 @@ impl<'a> Unit<'a> {
     /// `post` is given whatever the sink leaves to be posted.
     pub fn new(sink: &'a dyn RowSink, name: &str, post: &'a dyn Fn(Vec<Block>)) -> Self {
         let (held, failure, totals, keys) = Default::default();
-        Self { writer: sink.unit(name), post, held, failure, totals, keys }
+        Self { writer: sink.unit(name), post, held, held_bytes: 0, failure, totals, keys }
     }
 
     /// A failure is kept for [`Self::finish`].
@@ -111,10 +112,11 @@ impl<'a> Unit<'a> {
         let written = self.writer.write(rows).map_err(|error| self.failure = Some(error));
         let Ok(Some(block)) = written else { return };
         self.totals.bytes += block.encoded_len;
-        self.held.1 += block.bytes.len();
-        self.held.0.push(block);
-        if self.held.1 > HELD_MAX {
-            (self.post)(std::mem::take(&mut self.held).0);
+        self.held_bytes += block.bytes.len();
+        self.held.push(block);
+        if self.held_bytes > HELD_MAX {
+            self.held_bytes = 0;
+            (self.post)(std::mem::take(&mut self.held));
         }
     }
 
@@ -135,7 +137,7 @@ impl<'a> Unit<'a> {
     pub fn finish(mut self) -> anyhow::Result<Totals> {
         self.failure.map_or(Ok(()), Err)?;
         self.totals.bytes += self.writer.finish()?;
-        (self.post)(self.held.0);
+        (self.post)(self.held);
         Ok(self.totals)
     }
 }

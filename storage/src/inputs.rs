@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 
 use dz_wire::{Chain, Feed, Identity, SECOND, Section, SegmentId};
 use rayon::prelude::*;
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::staging::RunId;
-use crate::{CaptureFile, Manifest, ReadError, Stem, Window, durable, manifest_path};
+use crate::{
+    CaptureFile, MANIFEST_SUFFIX, Manifest, ReadError, Stem, Window, durable, manifest_path,
+};
 
 /// How far from a window manifests are read, to find a gap that runs into it.
 const CONTEXT_NS: u64 = 3600 * SECOND;
@@ -216,10 +218,7 @@ impl Found {
         let (mut files, mut has_links) = (Vec::new(), false);
         for root in paths {
             let (first, errors) = (files.len(), self.errors.len());
-            let visible = |entry: &walkdir::DirEntry| {
-                entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
-            };
-            for entry in WalkDir::new(root).follow_links(true).into_iter().filter_entry(visible) {
+            for entry in walk(root, usize::MAX) {
                 let entry = entry.map_err(|error| self.errors.push(io::Error::other(error).into()));
                 let Ok(entry) = entry else { continue };
                 has_links |= entry.path_is_symlink();
@@ -227,9 +226,8 @@ impl Found {
                     continue;
                 }
                 let name = entry.file_name().to_string_lossy();
-                if let Some(stem) = Stem::of_manifest(&name) {
-                    let names = [stem.object_name(), format!("{stem}.pcapng")].into_iter();
-                    match names.map(|it| entry.path().with_file_name(it)).find(|it| it.exists()) {
+                if Stem::of_manifest(&name).is_some() {
+                    match object_of(entry.path()) {
                         Some(object) if entry.depth() == 0 => files.push(object),
                         Some(_) => {}
                         None => self.unpaired.push(entry.into_path()),
@@ -250,6 +248,20 @@ impl Found {
         }
         files
     }
+}
+
+/// `root`, and what is up to `depth` levels below it. Follows links, and leaves out what is hidden.
+pub fn walk(root: &Path, depth: usize) -> impl Iterator<Item = walkdir::Result<DirEntry>> + use<> {
+    let is_visible =
+        |it: &DirEntry| it.depth() == 0 || !it.file_name().as_encoded_bytes().starts_with(b".");
+    WalkDir::new(root).max_depth(depth).follow_links(true).into_iter().filter_entry(is_visible)
+}
+
+/// The object beside a manifest, compressed or not.
+pub fn object_of(manifest: &Path) -> Option<PathBuf> {
+    let stem = manifest.file_name()?.to_str()?.strip_suffix(MANIFEST_SUFFIX)?;
+    let beside = |suffix| manifest.with_file_name(format!("{stem}{suffix}"));
+    [".pcapng.zst", ".pcapng"].map(beside).into_iter().find(|it| it.exists())
 }
 
 fn named_span(path: &Path) -> Option<(u64, u64)> {

@@ -64,17 +64,58 @@ impl Entry {
     }
 }
 
+/// A ledger's entries in memory. The last to be inserted at a place in a feed's chain holds it.
+#[derive(Default)]
+pub struct Index {
+    entries: HashMap<(String, String), Entry>,
+    /// Each feed's derived entries, in order.
+    chains: HashMap<String, BTreeMap<Order, (String, String)>>,
+}
+
+impl Index {
+    pub fn insert(&mut self, entry: Entry) {
+        if let Some(derived) = &entry.derived {
+            self.chains.entry(entry.feed.clone()).or_default().insert(derived.order, entry.id());
+        }
+        self.entries.insert(entry.id(), entry);
+    }
+
+    pub fn entries(&self) -> impl ExactSizeIterator<Item = &Entry> {
+        self.entries.values()
+    }
+
+    pub fn get(&self, object_key: &str, sha256: &str) -> Option<&Entry> {
+        self.entries.get(&(object_key.into(), sha256.to_ascii_lowercase()))
+    }
+
+    /// The feed's derived entries whose places are in `range`, in order.
+    pub fn chain(
+        &self,
+        feed: &str,
+        range: impl std::ops::RangeBounds<Order>,
+    ) -> impl DoubleEndedIterator<Item = &Entry> {
+        let ids = self.chains.get(feed).map(|chain| chain.range(range));
+        ids.into_iter().flatten().filter_map(|(_, id)| self.entries.get(id))
+    }
+}
+
 pub struct Ledger {
     path: PathBuf,
     /// Unset while the disk has had no room for a new ledger.
     handles: Option<Handles>,
-    entries: HashMap<(String, String), Entry>,
-    /// Each feed's derived entries, in order.
-    chains: HashMap<String, BTreeMap<Order, (String, String)>>,
+    index: Index,
     /// In the file, superseded and unreadable ones included.
     lines: usize,
     /// The file may end inside a line.
     torn: bool,
+}
+
+impl std::ops::Deref for Ledger {
+    type Target = Index;
+
+    fn deref(&self) -> &Index {
+        &self.index
+    }
 }
 
 struct Handles {
@@ -100,8 +141,8 @@ impl Ledger {
     /// Creates it if need be. Refuses if another process has it open.
     pub fn open(path: &Path) -> io::Result<Self> {
         let handles = durable::if_room(Handles::open(path))?;
-        let (entries, chains, lines, torn) = Default::default();
-        let mut ledger = Self { path: path.into(), handles, entries, chains, lines, torn };
+        let index = Index::default();
+        let mut ledger = Self { path: path.into(), handles, index, lines: 0, torn: false };
         let Some(file) = durable::if_present(fs::File::open(path))? else { return Ok(ledger) };
         let (mut file, mut line) = (io::BufReader::new(file), Vec::new());
         while file.by_ref().take(LINE_MAX).read_until(b'\n', &mut line)? > 0 {
@@ -112,7 +153,7 @@ impl Ledger {
             }
             let text = String::from_utf8_lossy(&line);
             let entry = serde_json::from_str(text.trim_start_matches('\u{FEFF}'));
-            entry.into_iter().for_each(|entry| ledger.insert(entry));
+            entry.into_iter().for_each(|entry| ledger.index.insert(entry));
             line.clear();
         }
         Ok(ledger)
@@ -123,31 +164,6 @@ impl Ledger {
         Ok(&mut self.handles.insert(handles).file)
     }
 
-    fn insert(&mut self, entry: Entry) {
-        if let Some(derived) = &entry.derived {
-            self.chains.entry(entry.feed.clone()).or_default().insert(derived.order, entry.id());
-        }
-        self.entries.insert(entry.id(), entry);
-    }
-
-    pub fn entries(&self) -> impl ExactSizeIterator<Item = &Entry> {
-        self.entries.values()
-    }
-
-    pub fn get(&self, object_key: &str, sha256: &str) -> Option<&Entry> {
-        self.entries.get(&(object_key.into(), sha256.to_ascii_lowercase()))
-    }
-
-    /// The feed's derived entries whose places are in `range`, in order.
-    pub fn chain(
-        &self,
-        feed: &str,
-        range: impl std::ops::RangeBounds<Order>,
-    ) -> impl DoubleEndedIterator<Item = &Entry> {
-        let ids = self.chains.get(feed).map(|chain| chain.range(range));
-        ids.into_iter().flatten().filter_map(|(_, id)| self.entries.get(id))
-    }
-
     /// Returns once the lines are durable. Their receipts must be written first.
     pub fn append(&mut self, entries: &[Entry]) -> io::Result<()> {
         self.file()?;
@@ -156,13 +172,13 @@ impl Ledger {
         self.file()?.write_all(&[lead.as_bytes(), &lines(entries)?].concat())?;
         self.file()?.sync_data()?;
         (self.torn, self.lines) = (false, self.lines + entries.len());
-        entries.iter().for_each(|entry| self.insert(entry.clone()));
+        entries.iter().for_each(|entry| self.index.insert(entry.clone()));
         Ok(())
     }
 
     /// Drops the entries that `keep` does not want.
     pub fn compact(&mut self, keep: impl Fn(&Entry) -> bool) -> io::Result<()> {
-        let mut kept: Vec<_> = self.entries.values().filter(|entry| keep(entry)).collect();
+        let mut kept: Vec<_> = self.entries().filter(|entry| keep(entry)).collect();
         if kept.len() == self.lines || self.handles.is_none() {
             return Ok(());
         }
@@ -170,9 +186,8 @@ impl Ledger {
         let kept: Vec<_> = kept.into_iter().cloned().collect();
         durable::write(&self.path.with_added_extension("compacting"), &self.path, &lines(&kept)?)?;
         *self.file()? = fs::OpenOptions::new().append(true).open(&self.path)?;
-        self.entries.clear();
-        (self.chains, self.lines, self.torn) = (HashMap::new(), kept.len(), false);
-        kept.into_iter().for_each(|entry| self.insert(entry));
+        (self.index, self.lines, self.torn) = (Index::default(), kept.len(), false);
+        kept.into_iter().for_each(|entry| self.index.insert(entry));
         Ok(())
     }
 

@@ -1,92 +1,37 @@
 //! The `dz_loader_*` families.
 
-use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
-
+use dz_query::plan::Awaited;
 use dz_runtime::wall_ns;
 use dz_schemas::TABLES;
-use strum::{Display, EnumIter, IntoEnumIterator};
+use strum::IntoEnumIterator;
 
-use super::Load;
-use super::poster::Progress;
+use super::shared::{Fault, Load, Report, Skip};
 use crate::http::exposition::{Exposition, Labels, seconds};
 use crate::lock;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumIter)]
-#[strum(serialize_all = "snake_case")]
-pub(super) enum Fault {
-    Digest,
-    Manifest,
-    Replay,
-    Scope,
-    Sink,
-    Ledger,
-    Io,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumIter)]
-#[strum(serialize_all = "snake_case")]
-pub(super) enum Skip {
-    AlreadyLoaded,
-    ForeignHost,
-    Unpaired,
-    Held,
-    Evicted,
-    Vanished,
-}
-
-#[derive(Default)]
-pub(super) struct Report {
-    pub faults: BTreeMap<Fault, u64>,
-    pub last_fault_ns: u64,
-    skipped: BTreeMap<Skip, u64>,
-    pub passes: u64,
-    pub last_pass_ns: u64,
-    pub present: u64,
-    pub damaged: u64,
-    pub absent_feeds: u64,
-    /// Of instances beyond the judge's limit.
-    pub unjudged_datagrams: u64,
-    /// Of every object, if the latest pass could list them all and nothing has been compacted since.
-    pub fingerprints: Option<HashSet<String>>,
-}
-
-const REFUSALS: [&str; 4] = ["overflow", "evicted", "given_up", "failed"];
-
-impl Report {
-    /// The judging load's counts, in the order of [`REFUSALS`].
-    fn refusals(&self, posted: &Progress) -> [u64; 4] {
-        let is_damage = |kind: &Fault| !matches!(kind, Fault::Sink | Fault::Ledger | Fault::Io);
-        let faults = |damage| {
-            self.faults.iter().filter(|it| is_damage(it.0) == damage).map(|it| it.1).sum::<u64>()
-        };
-        let evicted = self.skipped.get(&Skip::Evicted).copied().unwrap_or(0);
-        [
-            self.unjudged_datagrams,
-            evicted,
-            faults(true),
-            faults(false) + posted.failed_posts + posted.failed_appends,
-        ]
-    }
-
-    pub fn skip(&mut self, reason: Skip, count: u64) {
-        *self.skipped.entry(reason).or_default() += count;
-    }
+/// What the judging load has not judged, by reason.
+fn refusals(report: &Report, failed_writes: u64) -> [(&'static str, u64); 4] {
+    let faults = |kinds: &[Fault]| kinds.iter().filter_map(|it| report.faults.get(it)).sum::<u64>();
+    [
+        ("overflow", report.unjudged_datagrams),
+        ("evicted", report.skipped.get(&Skip::Evicted).copied().unwrap_or(0)),
+        ("given_up", faults(&[Fault::Digest, Fault::Manifest, Fault::Replay, Fault::Scope])),
+        ("failed", faults(&[Fault::Sink, Fault::Ledger, Fault::Io]) + failed_writes),
+    ]
 }
 
 #[rustfmt::skip]
-pub(super) fn render(loads: &[Arc<Load>]) -> String {
-    let (load, judging) = (&loads[0], loads.get(1));
+pub(super) fn render(load: &Load, judging: Option<&Load>) -> String {
     let (mut out, outbox) = (Exposition::new("dz_loader_"), &load.outbox);
     let host = Labels::default().with("site", &load.settings.site).with("recorder", &load.settings.recorder);
-    let ((unloaded, oldest_ns), held, posted) = (load.lag(false), outbox.held().len(), outbox.progress());
-    let (market_unloaded, market_oldest_ns) = load.lag(true);
-    let age = |end_ns: Option<u64>| seconds(end_ns.map_or(0, |it| wall_ns().saturating_sub(it)));
+    let (unloaded, market_data) = (load.unloaded(Awaited::Entry), load.unloaded(Awaited::Recipe));
+    let (held, posted) = (outbox.held(|_| true).len(), outbox.progress());
+    let age = |ends_ns: &[u64]| seconds(ends_ns.iter().min().map_or(0, |it| wall_ns().saturating_sub(*it)));
     let (entries, report) = (outbox.ledger().map_or(0, |it| it.entries().len()), lock(&load.report));
     let judged = judging.map(|it| it.outbox.progress()).unwrap_or_default();
-    let (unjudged, unjudged_oldest_ns) = judging.map_or((0, None), |it| it.lag(true));
-    let refusals = judging.map(|it| lock(&it.report).refusals(&judged)).unwrap_or_default();
-    for (reason, count) in REFUSALS.into_iter().zip(refusals) {
+    let unjudged = judging.map(|it| it.unloaded(Awaited::Recipe)).unwrap_or_default();
+    let refused = judging.map(|it| refusals(&lock(&it.report), judged.failed_posts + judged.failed_appends));
+    for (reason, count) in refused.unwrap_or_else(|| refusals(&Report::default(), 0)) {
         out.count(("conformance_refused_total", "What was not judged: datagrams for overflow, and otherwise objects or attempts."), &host.with("reason", reason), count);
     }
     for (family, value) in [
@@ -119,14 +64,14 @@ pub(super) fn render(loads: &[Arc<Load>]) -> String {
         (("last_error_timestamp_seconds", "Time of the latest failure; 0 if there was none."), seconds(last_error_ns)),
         (("last_pass_timestamp_seconds", "Time of the latest scan."), seconds(report.last_pass_ns)),
         (("objects_present", "Objects with manifests that the latest scan found."), report.present as f64),
-        (("unloaded_objects", "This host's objects that wait to be loaded, held ones included."), unloaded as f64),
+        (("unloaded_objects", "This host's objects that wait to be loaded, held ones included."), unloaded.len() as f64),
         (("held_objects", "Objects that are derived and not yet acknowledged."), held as f64),
         (("damaged_objects", "Objects that are left out because they are damaged."), report.damaged as f64),
-        (("oldest_unloaded_age_seconds", "Time since the end of the oldest object that waits; 0 if none does."), age(oldest_ns)),
-        (("market_data_unloaded_objects", "Objects of [[market_data]] feeds that lack those rows."), market_unloaded as f64),
-        (("market_data_oldest_unloaded_age_seconds", "Time since the end of the oldest of those; 0 if there is none."), age(market_oldest_ns)),
-        (("conformance_unjudged_objects", "Objects of [[conformance]] feeds that these rules have not judged."), unjudged as f64),
-        (("conformance_oldest_unjudged_age_seconds", "Time since the end of the oldest of those; 0 if there is none."), age(unjudged_oldest_ns)),
+        (("oldest_unloaded_age_seconds", "Time since the end of the oldest object that waits; 0 if none does."), age(&unloaded)),
+        (("market_data_unloaded_objects", "Objects of [[market_data]] feeds that lack those rows."), market_data.len() as f64),
+        (("market_data_oldest_unloaded_age_seconds", "Time since the end of the oldest of those; 0 if there is none."), age(&market_data)),
+        (("conformance_unjudged_objects", "Objects of [[conformance]] feeds that these rules have not judged."), unjudged.len() as f64),
+        (("conformance_oldest_unjudged_age_seconds", "Time since the end of the oldest of those; 0 if there is none."), age(&unjudged)),
         (("ledger_entries", "Objects in the ledger."), entries as f64),
         (("scanned_feeds_without_objects", "Entries of loader.feeds that have no directory."), report.absent_feeds as f64),
     ] {

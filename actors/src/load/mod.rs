@@ -5,61 +5,32 @@
 //! derivers wait.
 
 mod feed;
-mod judge;
+mod job;
 mod metrics;
 pub(crate) mod poster;
+mod receipt;
 mod scan;
+mod shared;
 mod work;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dz_query::plan::Awaited;
 use dz_runtime::{ActorSpec, Context, Supervisor, SystemClock};
 use dz_sinks::RowSink;
 use dz_storage::ledger::Ledger;
-use dz_storage::staging::Hold;
 
 use crate::{http, lock};
-pub use judge::{ConformanceSettings, JudgedFeed};
-use metrics::{Fault, Report};
+use job::Job;
+pub use job::{ConformanceSettings, JudgedFeed, LoadSettings};
 use poster::{Outbox, Pace, Poster};
 use scan::Scanner;
-use work::Work;
+use shared::Load;
 
 /// Each holds an object's rows, so memory grows with their number.
 const DERIVERS_MAX: usize = 4;
-
-#[derive(Clone, Debug)]
-pub struct LoadSettings {
-    pub site: String,
-    pub recorder: String,
-    pub objects_dir: PathBuf,
-    /// Unset scans every directory.
-    pub feeds: Option<Vec<String>>,
-    /// Unset remembers nothing beyond this run.
-    pub ledger: Option<PathBuf>,
-    /// Unset makes one pass.
-    pub poll_interval: Option<Duration>,
-    pub max_objects_per_pass: usize,
-    /// Objects to derive again although they are loaded.
-    pub reload: Option<Hold>,
-    /// By feed.
-    pub market_data: std::collections::BTreeMap<String, dz_analysis::MarketData>,
-    pub conformance: ConformanceSettings,
-    pub metrics_addr: SocketAddr,
-}
-
-/// What the actors share.
-struct Load {
-    /// It judges the `conformance` feeds, and derives nothing else.
-    is_judging: bool,
-    settings: LoadSettings,
-    outbox: Arc<Outbox>,
-    work: Work,
-    report: Mutex<Report>,
-}
 
 pub struct Loader {
     supervisor: Supervisor,
@@ -86,20 +57,28 @@ impl Loader {
         sink: impl Fn() -> anyhow::Result<Arc<dyn RowSink>>,
     ) -> anyhow::Result<Self> {
         let listener = http::listen("metrics.listen_addr", settings.metrics_addr)?;
-        let (metrics_addr, mut loads) = (listener.local_addr()?, Vec::new());
-        for settings in [settings.clone()].into_iter().chain(settings.for_judging()) {
+        let metrics_addr = listener.local_addr()?;
+        let open = |job, settings: LoadSettings| {
             let ledger = settings.ledger.as_deref().map(Ledger::open).transpose()?;
             let outbox = Outbox::new(sink()?, ledger, settings.poll_interval);
-            let (is_judging, (work, report)) = (!loads.is_empty(), Default::default());
-            loads.push(Arc::new(Load { is_judging, settings, outbox, work, report }));
+            let (work, report) = Default::default();
+            anyhow::Ok(Arc::new(Load { job, settings, outbox, work, report }))
+        };
+        let mut loads = vec![open(Job::Derive(settings.market_data.clone()), settings.clone())?];
+        let ConformanceSettings { feeds, ledger, max_objects_per_pass } =
+            settings.conformance.clone();
+        if !feeds.is_empty() {
+            let ledger = settings.ledger.as_ref().map(|_| ledger);
+            let settings = LoadSettings { ledger, max_objects_per_pass, ..settings.clone() };
+            loads.push(open(Job::Judge(feeds), settings)?);
         }
         let mut supervisor = Supervisor::new(SystemClock);
-        loads.iter().try_for_each(|load| load.spawn(&mut supervisor))?;
+        loads.iter().try_for_each(|load| spawn(load, &mut supervisor))?;
         let shown = loads.clone();
         supervisor.spawn(4, ActorSpec::new("metrics", &[]), move |context| {
             let loads = shown.clone();
-            let answer =
-                move |request: &_| http::answer_scrape(request, || metrics::render(&loads));
+            let render = move || metrics::render(&loads[0], loads.get(1).map(Arc::as_ref));
+            let answer = move |request: &_| http::answer_scrape(request, &render);
             Ok(http::serve(&listener, context, answer)?)
         })?;
         Ok(Self { supervisor, loads, metrics_addr })
@@ -127,62 +106,39 @@ impl Loader {
         let mut summary = LoadSummary { failures, ..Default::default() };
         for load in &self.loads {
             scan::compact(load);
-            let (unloaded, _) = load.lag(false);
+            let unloaded = load.unloaded(Awaited::Entry).len() as u64;
             let (posted, report) = (load.outbox.progress(), lock(&load.report));
             summary.rows += posted.totals.rows.values().sum::<u64>();
             summary.failures +=
                 report.faults.values().sum::<u64>() + posted.failed_posts + posted.failed_appends;
-            match load.is_judging {
-                true => summary.judged = posted.entries,
-                false => {
-                    (summary.objects, summary.unloaded, summary.damaged) =
-                        (posted.entries, unloaded, report.damaged)
+            match load.job {
+                Job::Derive(_) => {
+                    summary.objects = posted.entries;
+                    (summary.unloaded, summary.damaged) = (unloaded, report.damaged);
                 }
+                Job::Judge(_) => summary.judged = posted.entries,
             }
         }
         summary
     }
 }
 
-impl Load {
-    fn spawn(self: &Arc<Self>, supervisor: &mut Supervisor) -> anyhow::Result<()> {
-        type Body = Box<dyn FnMut(&Load, &Context) -> anyhow::Result<()> + Send>;
-        let (stage, [scanning, working, posting]) = match self.is_judging {
-            true => (2, ["judge-loader", "judge", "judge-poster"]),
-            false => (0, ["loader", "deriver", "poster"]),
-        };
-        let mut spawn = |stage, name: &str, mut body: Body| {
-            let (load, gives_way) = (self.clone(), self.is_judging);
-            let spec = ActorSpec { gives_way, ..ActorSpec::new(name, &[]) };
-            supervisor.spawn(stage, spec, move |context| Ok(body(&load, context)?))
-        };
-        let (mut scanner, mut poster) = (Scanner::default(), Poster::default());
-        spawn(stage, scanning, Box::new(move |load, context| scanner.run(load, context)))?;
-        for index in 0..dz_runtime::cpus::allowed()?.len().min(DERIVERS_MAX) {
-            spawn(stage, &format!("{working}-{index}"), Box::new(feed::derive))?;
-        }
-        spawn(
-            stage + 1,
-            posting,
-            Box::new(move |load, context| poster.run(&load.outbox, context)),
-        )?;
-        Ok(())
+fn spawn(load: &Arc<Load>, supervisor: &mut Supervisor) -> anyhow::Result<()> {
+    type Body = Box<dyn FnMut(&Load, &Context) -> anyhow::Result<()> + Send>;
+    let (stage, [scanning, working, posting]) = match load.job {
+        Job::Derive(_) => (0, ["loader", "deriver", "poster"]),
+        Job::Judge(_) => (2, ["judge-loader", "judge", "judge-poster"]),
+    };
+    let gives_way = matches!(load.job, Job::Judge(_));
+    let mut spawn = |stage, name: &str, mut body: Body| {
+        let (load, spec) = (load.clone(), ActorSpec { gives_way, ..ActorSpec::new(name, &[]) });
+        supervisor.spawn(stage, spec, move |context| Ok(body(&load, context)?))
+    };
+    let (mut scanner, mut poster) = (Scanner::default(), Poster::default());
+    spawn(stage, scanning, Box::new(move |load, context| scanner.run(load, context)))?;
+    for index in 0..dz_runtime::cpus::allowed()?.len().min(DERIVERS_MAX) {
+        spawn(stage, &format!("{working}-{index}"), Box::new(feed::derive))?;
     }
-
-    fn is_done(&self) -> bool {
-        let passed = lock(&self.report).passes > 0 && self.work.is_idle();
-        self.settings.poll_interval.is_none() && (passed || self.outbox.has_given_up())
-    }
-
-    /// Set in the judging load, for the feeds that it judges.
-    fn judged(&self, feed: &str) -> Option<&JudgedFeed> {
-        self.settings.conformance.feeds.get(feed).filter(|_| self.is_judging)
-    }
-
-    fn fault(&self, kind: Fault, what: impl std::fmt::Display) {
-        tracing::error!("{}{what}", if self.is_judging { "conformance: " } else { "" });
-        let mut report = lock(&self.report);
-        *report.faults.entry(kind).or_default() += 1;
-        report.last_fault_ns = dz_runtime::wall_ns();
-    }
+    spawn(stage + 1, posting, Box::new(move |load, context| poster.run(&load.outbox, context)))?;
+    Ok(())
 }

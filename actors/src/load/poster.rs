@@ -1,15 +1,14 @@
 //! Holds encoded rows until they are worth a request, and writes the ledger once they are stored.
 
-use std::ops::Bound;
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::derive::Totals;
+use dz_query::Totals;
 use dz_runtime::{Context, wall_ns};
 use dz_sinks::{Block, RowSink};
 use dz_storage::durable;
-use dz_storage::ledger::{Entry, Ledger, Order, Receipts};
+use dz_storage::ledger::{Entry, Ledger, Receipts};
 
 use crate::lock;
 
@@ -21,8 +20,10 @@ const TICK: Duration = Duration::from_millis(50);
 /// What to do once all the blocks before it are stored.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Commit {
-    /// Files to rename, or with no new name to remove, ahead of the ledger's line.
-    pub before: Vec<(PathBuf, Option<PathBuf>)>,
+    /// A file and its new name, which it gets first.
+    pub rename: Option<(PathBuf, PathBuf)>,
+    /// Files to remove ahead of the ledger's line.
+    pub before: Vec<PathBuf>,
     pub entry: Option<Entry>,
     /// Files to remove after it.
     pub after: Vec<PathBuf>,
@@ -85,14 +86,8 @@ impl Outbox {
         retry_after: Option<Duration>,
     ) -> Arc<Self> {
         let (receipts, ledger) = (ledger.as_ref().map(Ledger::receipts), ledger.map(Mutex::new));
-        Arc::new(Self {
-            sink,
-            receipts,
-            ledger,
-            retry_after,
-            queue: Mutex::default(),
-            changed: Condvar::new(),
-        })
+        let (queue, changed) = Default::default();
+        Arc::new(Self { sink, receipts, ledger, retry_after, queue, changed })
     }
 
     pub fn ledger(&self) -> Option<MutexGuard<'_, Ledger>> {
@@ -102,10 +97,8 @@ impl Outbox {
     /// Waits for room. `None` once the poster has given up.
     fn room(&self) -> Option<MutexGuard<'_, Queue>> {
         let full = |queue: &mut Queue| queue.is_full() && !queue.given_up;
-        let mut queue = self
-            .changed
-            .wait_while(lock(&self.queue), full)
-            .unwrap_or_else(PoisonError::into_inner);
+        let waited = self.changed.wait_while(lock(&self.queue), full);
+        let mut queue = waited.unwrap_or_else(PoisonError::into_inner);
         queue.since.get_or_insert_with(Instant::now);
         self.changed.notify_all();
         (!queue.given_up).then_some(queue)
@@ -120,7 +113,8 @@ impl Outbox {
     }
 
     pub fn commit(&self, commit: Commit) {
-        self.room().into_iter().for_each(|mut queue| queue.commits.push(commit.clone()));
+        let Some(mut queue) = self.room() else { return };
+        queue.commits.push(commit);
     }
 
     pub fn set_pace(&self, pace: Pace) {
@@ -146,12 +140,8 @@ impl Outbox {
     /// The files that wait only for a ledger line.
     pub fn acknowledged_files(&self) -> Vec<PathBuf> {
         let queue = lock(&self.queue);
-        queue
-            .commits
-            .iter()
-            .take(queue.acknowledged)
-            .flat_map(|commit| commit.after.clone())
-            .collect()
+        let acknowledged = queue.commits.iter().take(queue.acknowledged);
+        acknowledged.flat_map(|commit| commit.after.clone()).collect()
     }
 
     pub fn progress(&self) -> Progress {
@@ -159,24 +149,9 @@ impl Outbox {
     }
 
     /// The entries that wait for their rows to be stored, oldest first.
-    pub fn held(&self) -> Vec<Entry> {
-        lock(&self.queue).commits.iter().filter_map(|commit| commit.entry.clone()).collect()
-    }
-
-    /// The last of a feed's derived entries whose place is in `range`, held or in the ledger.
-    pub fn last_entry(&self, feed: &str, range: (Bound<Order>, Bound<Order>)) -> Option<Entry> {
-        use std::ops::RangeBounds;
-        let order = |entry: &Entry| entry.derived.as_ref().map(|it| it.order);
-        // Held ones first: one that moves to the ledger meanwhile is then seen twice, not missed.
+    pub fn held(&self, is_wanted: impl Fn(&Entry) -> bool) -> Vec<Entry> {
         let queue = lock(&self.queue);
-        let held = queue.commits.iter().filter_map(|commit| commit.entry.as_ref());
-        let held =
-            held.filter(|it| it.feed == feed && order(it).is_some_and(|it| range.contains(&it)));
-        let held = held.max_by_key(|it| order(it)).cloned();
-        drop(queue);
-        let written =
-            self.ledger().and_then(|ledger| ledger.chain(feed, range).next_back().cloned());
-        written.into_iter().chain(held).max_by_key(order)
+        queue.commits.iter().flat_map(|it| &it.entry).filter(|it| is_wanted(it)).cloned().collect()
     }
 }
 
@@ -209,11 +184,8 @@ impl Poster {
                     || queue.is_full()
                     || stopping
                     || queue.pace == Pace::Flushing;
-                if queue
-                    .since
-                    .take_if(|since| worth_it || since.elapsed() >= batching.max_delay)
-                    .is_some()
-                {
+                let is_due = |since: &mut Instant| since.elapsed() >= batching.max_delay;
+                if queue.since.take_if(|since| worth_it || is_due(since)).is_some() {
                     (self.blocks, queue.bytes) = (std::mem::take(&mut queue.blocks), 0);
                     self.commits = queue.commits.len();
                     outbox.changed.notify_all();
@@ -229,23 +201,19 @@ impl Poster {
             }
             drop(queue);
 
-            let failure = self
-                .post(outbox)
-                .map_err(|it| (it, false))
-                .and_then(|()| self.commit(outbox).map_err(|it| (it, true)));
+            let posted = self.post(outbox);
+            let is_posted = posted.is_ok();
+            let outcome = posted.and_then(|()| self.commit(outbox));
             self.retry_at = None;
-            lock(&outbox.queue).failing = failure.is_err();
-            let Err((error, of_ledger)) = failure else { continue };
+            lock(&outbox.queue).failing = outcome.is_err();
+            let Err(error) = outcome else { continue };
             tracing::error!("{error:#}");
             let mut queue = lock(&outbox.queue);
-            let progress = &mut queue.progress;
-            *(if of_ledger { &mut progress.failed_appends } else { &mut progress.failed_posts }) +=
-                1;
-            progress.last_failure = Some((wall_ns(), format!("{error:#}")));
-            self.retry_at = outbox
-                .retry_after
-                .filter(|_| queue.pace == Pace::Batching && !stopping)
-                .map(|it| Instant::now() + it);
+            queue.progress.failed_appends += u64::from(is_posted);
+            queue.progress.failed_posts += u64::from(!is_posted);
+            queue.progress.last_failure = Some((wall_ns(), format!("{error:#}")));
+            let may_retry = queue.pace == Pace::Batching && !stopping;
+            self.retry_at = outbox.retry_after.filter(|_| may_retry).map(|it| Instant::now() + it);
             if self.retry_at.is_none() {
                 (queue.given_up, queue.blocks, queue.commits) = (true, Vec::new(), Vec::new());
                 outbox.changed.notify_all();
@@ -256,9 +224,8 @@ impl Poster {
 
     fn post(&mut self, outbox: &Outbox) -> anyhow::Result<()> {
         let pause = |wait| {
-            let waited = outbox.changed.wait_timeout_while(lock(&outbox.queue), wait, |queue| {
-                queue.pace != Pace::Stopping
-            });
+            let may_retry = |queue: &mut Queue| queue.pace != Pace::Stopping;
+            let waited = outbox.changed.wait_timeout_while(lock(&outbox.queue), wait, may_retry);
             waited.is_ok_and(|(_, wait)| wait.timed_out())
         };
         let mut left = self.blocks.clone();
@@ -270,24 +237,21 @@ impl Poster {
     fn commit(&mut self, outbox: &Outbox) -> anyhow::Result<()> {
         lock(&outbox.queue).acknowledged = self.commits;
         let commits = lock(&outbox.queue).commits[..self.commits].to_vec();
-        for (path, to) in commits.iter().flat_map(|commit| &commit.before) {
-            match to {
-                Some(to) => durable::if_present(fs_err::rename(path, to)).map(drop)?,
-                None => durable::remove(path).map(drop)?,
+        for commit in &commits {
+            if let Some((from, to)) = &commit.rename {
+                durable::if_present(fs_err::rename(from, to))?;
             }
+            commit.before.iter().try_for_each(|path| durable::remove(path).map(drop))?;
         }
         let stamped = |entry: Entry| Entry { loaded_at_ns: wall_ns(), ..entry };
         let entries: Vec<_> =
             commits.iter().filter_map(|commit| commit.entry.clone().map(stamped)).collect();
-        outbox
-            .ledger()
-            .filter(|_| !entries.is_empty())
-            .map(|mut it| it.append(&entries))
-            .transpose()?;
-        commits
-            .iter()
-            .flat_map(|commit| &commit.after)
-            .try_for_each(|path| durable::remove(path).map(drop))?;
+        if let Some(mut ledger) = outbox.ledger().filter(|_| !entries.is_empty()) {
+            ledger.append(&entries)?;
+        }
+        for path in commits.iter().flat_map(|commit| &commit.after) {
+            durable::remove(path)?;
+        }
 
         let mut queue = lock(&outbox.queue);
         queue.commits.drain(..std::mem::take(&mut self.commits));
