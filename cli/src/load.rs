@@ -13,7 +13,7 @@ use dz_sinks::{DryRun, RowSink};
 use dz_storage::staging::Hold;
 use dz_storage::{durable, parse_time};
 
-use crate::config::loader::LoaderConfig;
+use crate::config::{Document, loader::LoaderConfig};
 use crate::logging::{self, LIFECYCLE};
 use crate::notify::Manager;
 use crate::signals::Signals;
@@ -60,7 +60,7 @@ pub struct Cli {
 
 impl Cli {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let (file, config) = LoaderConfig::read(&self.config)?;
+        let (file, config) = Document::read::<LoaderConfig>(&self.config)?;
         let (mut settings, destination) = (config.settings(&file)?, config.destination(&file)?);
         let mut summary = summary(&settings, destination.summary());
         summary.extend(config.names_a_tool().then(|| {

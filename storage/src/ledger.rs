@@ -17,7 +17,7 @@ const LINE_MAX: u64 = 16 << 20;
 /// An object's place among its feed's: see [`crate::Input::order`].
 pub type Order = (u64, u64);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub object_key: String,
     pub object_sha256: String,
@@ -49,14 +49,7 @@ pub struct Derived {
 impl Entry {
     pub fn new(object_key: &str, object_sha256: &str, feed: &str) -> Self {
         let [object_key, object_sha256, feed] = [object_key, object_sha256, feed].map(Into::into);
-        Self {
-            object_key,
-            object_sha256,
-            loaded_at_ns: 0,
-            feed,
-            derived: None,
-            rest: Default::default(),
-        }
+        Self { object_key, object_sha256, feed, ..Default::default() }
     }
 
     pub fn id(&self) -> (String, String) {

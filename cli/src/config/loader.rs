@@ -112,6 +112,10 @@ impl ConformanceFeed {
     }
 }
 
+fn names_a_file(path: &Path) -> bool {
+    path.file_name().is_some() && !path.is_dir()
+}
+
 /// With links resolved, as far as the path exists.
 fn resolved(path: &Path) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or(path.into());
@@ -152,28 +156,18 @@ impl LoaderConfig {
         }
         let beside = || loader.ledger.with_added_extension("conformance");
         let ledger = loader.conformance_ledger.clone().unwrap_or_else(beside);
-        let is_inside = loader.conformance_ledger.is_some()
-            && resolved(&ledger).starts_with(resolved(&loader.objects_dir));
-        for (holds, why) in [
-            (ledger.file_name().is_some() && !ledger.is_dir(), "must name a file"),
-            (
-                resolved(&ledger) != resolved(&loader.ledger),
-                "is loader.ledger too; give it a file of its own",
-            ),
-            (
-                !is_inside,
-                "is inside loader.objects_dir, which is the recorder's; put it beside loader.ledger",
-            ),
-        ] {
-            file.require(holds || feeds.is_empty(), "loader.conformance_ledger", why)?;
+        if !feeds.is_empty() {
+            let require = |holds, why| file.require(holds, "loader.conformance_ledger", why);
+            require(names_a_file(&ledger), "must name a file")?;
+            let is_own = resolved(&ledger) != resolved(&loader.ledger);
+            require(is_own, "is loader.ledger too; give it a file of its own")?;
+            let is_inside = resolved(&ledger).starts_with(resolved(&loader.objects_dir));
+            let why = "is inside loader.objects_dir, which is the recorder's; put it beside loader.ledger";
+            require(!is_inside || loader.conformance_ledger.is_none(), why)?;
         }
         let max_objects_per_pass =
             loader.conformance_max_objects_per_pass.unwrap_or(loader.max_objects_per_pass);
         Ok(ConformanceSettings { feeds, ledger, max_objects_per_pass })
-    }
-
-    pub fn read(path: &Path) -> anyhow::Result<(Document, Self)> {
-        Document::read(path)
     }
 
     pub fn destination(&self, file: &Document) -> anyhow::Result<Destination<'_>> {
@@ -185,47 +179,22 @@ impl LoaderConfig {
         let Loader { site, recorder, objects_dir, feeds, ledger, max_objects_per_pass, .. } =
             &self.loader;
         let poll_interval = self.loader.poll_interval.unwrap_or(30);
-        for (holds, key, why) in [
-            (!site.trim().is_empty(), "loader.site", "is blank; give the recorder's".into()),
-            (
-                !recorder.trim().is_empty(),
-                "loader.recorder",
-                "is blank; give the recorder's".into(),
-            ),
-            (
-                objects_dir.is_dir(),
-                "loader.objects_dir",
-                format!(
-                    "{} is not a directory; give the recorder's archive.completed_dir",
-                    objects_dir.display()
-                ),
-            ),
-            (
-                ledger.file_name().is_some() && !ledger.is_dir(),
-                "loader.ledger",
-                "must name a file".into(),
-            ),
-            (
-                (1..=SECONDS_MAX).contains(&poll_interval),
-                "loader.poll_interval",
-                "must be from 1 second to a year".into(),
-            ),
-            (
-                feeds.as_ref().is_none_or(|it| !it.is_empty()),
-                "loader.feeds",
-                "is empty; list feeds, or leave the key out to load all".into(),
-            ),
-        ] {
-            file.require(holds, key, why)?;
-        }
+        let require = |holds, key, why: &str| file.require(holds, &format!("loader.{key}"), why);
+        require(!site.trim().is_empty(), "site", "is blank; give the recorder's")?;
+        require(!recorder.trim().is_empty(), "recorder", "is blank; give the recorder's")?;
+        let dir = objects_dir.display();
+        let why = format!("{dir} is not a directory; give the recorder's archive.completed_dir");
+        require(objects_dir.is_dir(), "objects_dir", &why)?;
+        require(names_a_file(ledger), "ledger", "must name a file")?;
+        let is_in_range = (1..=SECONDS_MAX).contains(&poll_interval);
+        require(is_in_range, "poll_interval", "must be from 1 second to a year")?;
+        let why = "is empty; list feeds, or leave the key out to load all";
+        require(feeds.as_ref().is_none_or(|it| !it.is_empty()), "feeds", why)?;
         let mut seen = HashSet::new();
         for feed in feeds.iter().flatten() {
-            file.require(
-                is_directory_name(feed),
-                "loader.feeds",
-                format!("lists {feed:?}, which cannot name a feed's directory"),
-            )?;
-            file.require(seen.insert(feed), "loader.feeds", format!("lists {feed:?} twice"))?;
+            let why = format!("lists {feed:?}, which cannot name a feed's directory");
+            require(is_directory_name(feed), "feeds", &why)?;
+            require(seen.insert(feed), "feeds", &format!("lists {feed:?} twice"))?;
         }
         let mut market_data = BTreeMap::new();
         for (index, MarketDataFeed { feed, magic, persist_snapshot_levels }) in
@@ -238,6 +207,7 @@ impl LoaderConfig {
                 "{magic:#06x} is no feed's; top-of-book's is 0x445A, market-by-price's 0x4442 and market-by-order's 0x4444"
             ))?;
         }
+        let metrics_addr = self.metrics.as_ref().and_then(|it| it.listen_addr);
         Ok(LoadSettings {
             market_data,
             conformance: self.conformance(file)?,
@@ -249,11 +219,7 @@ impl LoaderConfig {
             poll_interval: Some(Duration::from_secs(poll_interval)),
             max_objects_per_pass: *max_objects_per_pass,
             reload: None,
-            metrics_addr: self
-                .metrics
-                .as_ref()
-                .and_then(|it| it.listen_addr)
-                .unwrap_or((Ipv4Addr::LOCALHOST, 9101).into()),
+            metrics_addr: metrics_addr.unwrap_or((Ipv4Addr::LOCALHOST, 9101).into()),
         })
     }
 }
