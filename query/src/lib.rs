@@ -1,7 +1,8 @@
 //! From objects and capture files to answers. It uses blocking I/O and threads, and no actors.
 //!
 //! [`Inputs`] finds recordings and walks along each, and [`report::Survey`] says what is missing
-//! from them and whose fault that was. `examples/report.rs` shows both.
+//! from them and whose fault that was. `examples/report.rs` shows both. [`plan`] says what
+//! a loader must do next.
 #![forbid(unsafe_code)]
 
 mod chain;

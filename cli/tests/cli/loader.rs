@@ -393,6 +393,27 @@ fn a_damaged_object_is_reported_once_and_an_evicted_one_is_counted() {
 }
 
 #[test]
+fn only_feeds_directories_are_scanned_and_one_that_cannot_be_listed_is_not_forgotten() {
+    let rig = Rig::offline();
+    archive(&rig, "ams", recently(), 0..0);
+    rig.sh("cd ams; mkdir -p old/deeper; mv synthetic/*-5.* old/deeper; ln -s nowhere dangling");
+    configure(&rig, "ams", "", FILES);
+    assert!(load(&rig, "--once").ok().err.contains(": 5 objects loaded"));
+    let entries = || rig.sh("wc -l < state/ams.jsonl");
+
+    configure(&rig, "ams", "feeds = [\"synthetic\"]", FILES);
+    rig.sh("mv ams/synthetic away");
+    assert!(load(&rig, "--once").ok().err.contains("does not exist yet"));
+    rig.sh("touch ams/synthetic");
+    load(&rig, "--once").refused(&["ams/synthetic", "Not a directory"]);
+    assert_eq!(entries(), "5\n");
+
+    configure(&rig, "ams", "", FILES);
+    load(&rig, "--once").ok();
+    assert_eq!(entries(), "1\n");
+}
+
+#[test]
 fn the_first_recorders_ledger_is_honoured() {
     let rig = Rig::offline();
     let line = |object: &PathBuf| {
