@@ -170,8 +170,10 @@ fn steps(load: &Load, feed: &str, objects: &[Arc<Object>]) -> VecDeque<Step> {
     let skipped = load.plan(feed, |plan| plan.skipped(objects.iter().map(|it| it.seen())));
     load.skip(Skip::Held, skipped.held as u64);
     load.skip(Skip::AlreadyLoaded, skipped.loaded as u64);
+    // A silent feed's empty objects keep coming, and fill nothing.
+    let newest = objects.iter().map(|it| it.manifest()).rfind(|it| it.datagram_count > 0);
     let has_ended = load.settings.poll_interval.is_none()
-        || objects.last().is_some_and(|it| is_overdue(it.manifest(), wall_ns()));
+        || newest.is_none_or(|it| is_overdue(it, wall_ns()));
     let steps = objects[skipped.objects..].iter().cloned().map(Step::Object);
     steps.chain(has_ended.then_some(Step::Tail)).collect()
 }
