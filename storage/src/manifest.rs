@@ -60,7 +60,8 @@ pub struct Manifest {
     pub build_commit: String,
     pub config_hash: String,
     pub segment_seq: u64,
-    /// The least and greatest receive time, in Unix nanoseconds.
+    /// The least and greatest receive time, in Unix nanoseconds. With no packets, the time that
+    /// the object covers.
     pub start_ns: u64,
     pub end_ns: u64,
     /// Packet blocks: each IP fragment counts.

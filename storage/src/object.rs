@@ -8,6 +8,7 @@ use dz_wire::{Cause, Chain, Datagram, DropScope, Loss, Note, PortRole, StampKind
 use crate::comment::push_note;
 use crate::contents::Contents;
 use crate::pcapng::*;
+use crate::staging::part::Coverage;
 use crate::{FORMAT_VERSION, Manifest, ObjectHeader, Stem};
 
 /// The zstd level used while compression keeps up.
@@ -41,6 +42,8 @@ pub struct ObjectWriter<W> {
     /// Declared drops that no packet has carried yet: by role, then for any role.
     owed: [u64; 4],
     latest_ns: Option<u64>,
+    /// The manifest's times, if no packet comes.
+    pub(crate) coverage: Option<Coverage>,
     written: u64,
     scratch: Vec<u8>,
 }
@@ -49,9 +52,9 @@ impl<W: Write> ObjectWriter<W> {
     pub fn new(out: W, header: ObjectHeader, chain: Chain) -> io::Result<Self> {
         let mut scratch = Vec::new();
         header.push_to(&mut scratch, Some(&chain));
-        let (contents, owed, latest_ns) = Default::default();
+        let (contents, owed, latest_ns, coverage) = Default::default();
         let mut writer =
-            Self { out, header, chain, contents, owed, latest_ns, written: 0, scratch };
+            Self { out, header, chain, contents, owed, latest_ns, coverage, written: 0, scratch };
         writer.flush_scratch()?;
         Ok(writer)
     }
@@ -140,7 +143,8 @@ impl<W: Write> ObjectWriter<W> {
     pub fn finish(mut self) -> io::Result<(W, Manifest)> {
         let noted_ns = self.contents.losses.iter().map(|loss| loss.to_ns).max().or(self.latest_ns);
         let noted_ns = noted_ns.unwrap_or(0);
-        let (start_ns, end_ns) = self.contents.span.unwrap_or((noted_ns, noted_ns));
+        let covered = self.coverage.map_or((noted_ns, noted_ns), |it| (it.from_ns, it.to_ns));
+        let (start_ns, end_ns) = self.contents.span.unwrap_or(covered);
         self.push_statistics(end_ns);
         self.flush_scratch()?;
 

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use dz_runtime::append::Appender;
 use dz_storage::pcapng::FRAMING_LEN;
-use dz_storage::staging::{Segment, part};
+use dz_storage::staging::Segment;
+use dz_storage::staging::part::{self, Coverage};
 use dz_storage::{Framing, ObjectHeader};
-use dz_wire::{Note, SpanKey};
+use dz_wire::{Cause, Note, SpanKey};
 
 use super::{Archive, Cuts, FeedArchive};
 use crate::capture::{Captured, Drained, Full, LINGER, Now, Output, Sink};
@@ -52,14 +53,23 @@ pub(crate) struct PartWriter<'a> {
     segment: u64,
     /// When the segment's part was created.
     opened: Option<Instant>,
+    /// A packet has taken the slow path into the part. Until then its size does not end it, or a
+    /// limit below the preamble's length would make empty objects without end.
+    may_be_full: bool,
     /// The part's size without the current chunk, and without padding.
     earlier_bytes: u64,
     chunk_started: Instant,
     /// When the segment was first seen to be cut.
     cut_seen: Option<Instant>,
     latest_ns: u64,
+    /// Where the time that this segment covers begins.
+    covers_from_ns: u64,
+    /// When the tap last said that it was listening.
+    listened_ns: u64,
     /// Repeated at the start of each part, so that every object stands alone.
     open_spans: Vec<(SpanKey, u64)>,
+    /// The latest [`Note::Watched`], repeated likewise.
+    watched: Option<Note>,
     /// Segments whose close is queued.
     closing: VecDeque<u64>,
     seen: Seen,
@@ -97,11 +107,15 @@ impl<'a> PartWriter<'a> {
             end_ns: u64::MAX,
             segment: 0,
             opened: None,
+            may_be_full: false,
             earlier_bytes: 0,
             chunk_started: now.instant,
             cut_seen: None,
             latest_ns: 0,
+            covers_from_ns: now.wall_ns,
+            listened_ns: now.wall_ns,
             open_spans: Vec::new(),
+            watched: None,
             closing: VecDeque::new(),
             seen: Seen { files_closed: 0, failures: 0, synced_mark: 0, moved_at: now.instant },
             now,
@@ -119,6 +133,7 @@ impl<'a> PartWriter<'a> {
         self.cuts().cut_if_used(self.now.wall_ns);
         (self.segment, self.opened, self.cut_seen) = (self.cuts().newest(), None, None);
         (self.len, self.room, self.earlier_bytes) = (0, 0, 0);
+        self.covers_from_ns = self.now.wall_ns;
         self.cuts().rings[self.ring].durable_ns.load(Relaxed)
     }
 
@@ -155,12 +170,13 @@ impl<'a> PartWriter<'a> {
             self.flush(false);
         }
         self.start_chunk()?;
+        self.may_be_full |= recv_ns.is_some();
         self.set_limits();
         Ok(())
     }
 
     fn cut_if_full(&mut self) -> Result<(), Full> {
-        if self.opened.is_some() && self.bytes_left() == Some(0) {
+        if self.opened.is_some() && self.may_be_full && self.bytes_left() == Some(0) {
             // With no other ring to wait for, the cut is here, whatever the stamps do.
             let alone = self.cuts().rings.len() == 1;
             self.cuts().cut(self.segment, if alone { 0 } else { self.latest_ns });
@@ -184,11 +200,15 @@ impl<'a> PartWriter<'a> {
                 self.feed.dirs.part_path(segment, self.ring as u16, self.cuts().rings.len() as u16);
             self.appender.create(path).map_err(|_| Full)?;
             self.opened = Some(self.now.instant);
+            self.may_be_full = false;
             self.cuts().mark_used(self.segment);
             start = part::preamble(self.header);
+            let from_ns = self.covers_from_ns;
+            start.extend(Coverage { from_ns, to_ns: from_ns }.encode());
             for &(key, at_ns) in &self.open_spans {
                 part::push_note(&mut start, &Note::Opens { key, at_ns });
             }
+            self.watched.inspect(|note| part::push_note(&mut start, note));
         }
         self.put(&start);
         self.put(&part::marker(self.archive.run, self.cuts().floor_ns()));
@@ -207,10 +227,23 @@ impl<'a> PartWriter<'a> {
         (self.len, self.room) = (0, 0);
     }
 
+    /// Up to the cut, but not into blind time that only a later object will list as a loss.
+    fn coverage(&self) -> Coverage {
+        let cut_ns = self.cuts().end_ns(self.segment).unwrap_or(0).max(self.covers_from_ns);
+        let blind = self.open_spans.iter().filter(|(key, _)| key.cause == Cause::Blind);
+        let to_ns = blind.map(|(_, at_ns)| *at_ns).fold(cut_ns.min(self.listened_ns), u64::min);
+        Coverage { from_ns: self.covers_from_ns, to_ns }
+    }
+
     /// A ring with nothing for the segment still writes its part, so a missing one means a crash.
     fn close_part(&mut self) -> Result<(), Full> {
-        self.start_chunk()?;
+        let coverage = self.coverage();
+        let block = coverage.encode();
+        self.prepare(block.len(), None)?;
+        self.put(&block);
         self.flush(true);
+        // A stamp in the future is from before the clock stepped back.
+        self.covers_from_ns = coverage.to_ns.max(self.latest_ns.min(dz_runtime::wall_ns()));
         self.appender.close();
         self.closing.push_back(self.segment);
         (self.segment, self.opened, self.cut_seen, self.earlier_bytes) =
@@ -304,10 +337,20 @@ impl Sink for PartWriter<'_> {
         self.scratch = block;
         outcome?;
         self.open_spans.retain(|(key, _)| Some(*key) != note.key());
-        if let Note::Opens { key, at_ns } = *note {
-            self.open_spans.push((key, at_ns));
+        match *note {
+            Note::Opens { key, at_ns } => self.open_spans.push((key, at_ns)),
+            Note::Watched { .. } => self.watched = Some(*note),
+            _ => {}
         }
         Ok(())
+    }
+
+    fn listening(&mut self) {
+        self.listened_ns = self.now.wall_ns;
+        if self.opened.is_none() {
+            // With no room, this is tried again next turn.
+            let _ = self.prepare(0, None);
+        }
     }
 
     fn attached(&mut self, framing: Framing, local_addr: Option<Ipv4Addr>) -> Result<(), Full> {

@@ -14,6 +14,8 @@ use super::{Full, LINGER, Sink};
 
 /// What a kill leaves unproved, beyond the packets that it costs.
 const WRITE_EVERY: Duration = Duration::from_millis(250);
+/// Likewise on an idle feed, where each costs a write and a sync of its own.
+const IDLE_WRITE_EVERY: Duration = Duration::from_secs(1);
 /// Traffic that comes back this soon after a membership is renewed may have been waiting for it.
 const RENEWAL_TAKES_NS: u64 = 2 * SECOND;
 const LOSSES_MAX: usize = 64;
@@ -71,14 +73,15 @@ impl HostNotes {
         Self { inbox, early, waiting, feed_latest_ns, covered_ns: Some(0), written_at }
     }
 
-    /// An idle feed has no gap to prove, and should not write just to say so.
-    fn has_something_to_say(&self) -> bool {
+    fn is_due(&self, now: Instant) -> bool {
         let is_covered = self.covered_ns == Some(self.feed_latest_ns.load(Relaxed));
-        !self.waiting.losses.is_empty() || !(is_covered || self.waiting.watches.is_empty())
+        let is_idle = is_covered && self.waiting.losses.is_empty();
+        let interval = if is_idle { IDLE_WRITE_EVERY } else { WRITE_EVERY };
+        self.written_at.is_none_or(|at| now >= at + interval)
     }
 
     pub fn is_finished(&self) -> bool {
-        self.early.is_none() && !self.has_something_to_say()
+        self.early.is_none() && self.waiting.is_empty()
     }
 
     /// `latest_ns` is the stamp of the last packet that `sink` took.
@@ -101,9 +104,9 @@ impl HostNotes {
             self.waiting.renewed_ns = news.renewed_ns.or(self.waiting.renewed_ns);
         }
         self.follow_renewal(passed_ns);
-        let is_due = self.written_at.is_none_or(|at| now >= at + WRITE_EVERY) || sink.is_closing();
+        let is_due = self.is_due(now) || sink.is_closing();
         let at_ns = match next {
-            _ if !self.has_something_to_say() => return,
+            _ if self.waiting.is_empty() => return,
             Next::End(now) => now.wall_ns,
             _ if is_due && sink.is_open() => latest_ns,
             _ => return,

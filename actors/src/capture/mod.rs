@@ -90,6 +90,9 @@ pub(crate) trait Sink {
         Ok(())
     }
 
+    /// The feed can be heard and every known loss is declared, so silence is worth recording.
+    fn listening(&mut self) {}
+
     /// Whether a note would join others, rather than start an object of its own.
     fn is_open(&self) -> bool {
         true

@@ -275,6 +275,10 @@ impl Tap {
         self.intake.is_none() || self.retiring.is_some()
     }
 
+    fn is_listening(&self) -> bool {
+        !self.is_unsettled() && self.account.undeclared.is_empty()
+    }
+
     /// Nothing is seen from `from_ns` until the next attachment.
     pub fn blind_from(&mut self, from_ns: u64) {
         self.fail(Failed::Device, from_ns);
@@ -383,6 +387,9 @@ impl Tap {
         };
         if self.account.undeclared.pending {
             Delivery { account: &mut self.account, sink, now }.declare(next);
+        }
+        if self.is_listening() {
+            sink.listening();
         }
         if self.account.packets != packets {
             self.feed_latest_ns.store(self.account.latest_ns, Relaxed);

@@ -101,7 +101,7 @@ impl UndeclaredLosses {
     /// Gives `sink` the notes that belong before `next`.
     pub fn declare(&mut self, next: Next, sink: &mut impl Sink) -> Result<(), Full> {
         let ring = self.ring;
-        // An idle feed should not make objects just to say that it has nothing to say.
+        // A run's first object must hold the end of its first blindness, which takes in the downtime.
         let worth_a_file = sink.is_open() || matches!(next, Next::Packet { .. } | Next::End(_));
         if let Some(at_ns) = self.doubt_ns {
             sink.note(&Note::Doubt { at_ns })?;

@@ -150,7 +150,7 @@ fn run_for_stops_by_itself_and_a_taken_metrics_port_is_fatal() {
     rig.write("recorder.toml", config(&feed(0, "sub0"), "", ""));
     let log = rig.run("--config recorder.toml --run-for 100ms").ok().err;
     assert!(log.contains("dz-recorder: metrics on http://127.0.0.1:9100/metrics\n"), "{log}");
-    assert!(log.contains("feed f0: 0 datagrams archived, 0 published segments"), "{log}");
+    assert!(log.contains("feed f0: 0 datagrams archived, 1 published segments"), "{log}");
     let _taken = std::net::TcpListener::bind(METRICS).unwrap();
     rig.run("--config recorder.toml --run-for 100ms").refused(&["metrics.listen_addr"]);
 }

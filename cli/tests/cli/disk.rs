@@ -23,8 +23,11 @@ fn one_datagram_on_a_quiet_feed_survives_a_kill_and_the_downtime_is_blind() {
     let (settings, mut sent) = (config(&feed(0, "sub0"), "", ""), Numbered::to(0, 100));
     let recorder = rig.record(&settings);
     sent.send_on("pub0", 1);
+    let send_ns = sent.sent[0].0.to_le_bytes();
     wait_until("it is written", || {
-        rig.sh("cat disk/staging/f0/* 2>/dev/null | wc -c").trim() != "0"
+        let read = |name: &String| std::fs::read(rig.path("disk/staging/f0").join(name)).unwrap();
+        let parts = rig.names("disk/staging/f0", ".pcapng");
+        parts.iter().map(read).any(|part| part.windows(8).any(|it| it == send_ns))
     });
     drop(recorder);
     for _ in 0..2 {
@@ -148,7 +151,7 @@ fn a_publication_that_fails_is_counted_and_retried() {
     wait_until("a failure", || scraped("publication_failures_total") > 0.0);
     assert_eq!(status()["last_errors"][0]["feed"], "f0");
     rig.sh("rm disk/completed/f0");
-    wait_until("the retry", || objects(&rig, 0).len() == 1);
+    wait_until("the retry", || !objects(&rig, 0).is_empty());
     recorder.stop();
     rig.archive(0).assert_whole(&sent);
 }

@@ -22,6 +22,7 @@ mod runtime;
 mod schema;
 #[cfg(feature = "rows")]
 mod shipping;
+mod silence;
 mod simulation;
 #[cfg(feature = "rows")]
 mod venue;

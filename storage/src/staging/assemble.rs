@@ -6,7 +6,7 @@ use std::path::Path;
 use dz_wire::{Cause, Loss, Note, SpanKey};
 use fs_err as fs;
 
-use super::part::{Next, PartReader};
+use super::part::{Coverage, Next, PartReader};
 use super::{FeedDirs, Pending};
 use crate::{Manifest, ObjectWriter, compressor, durable};
 
@@ -120,9 +120,20 @@ impl Merge {
         }
         for (ring, since) in (0..).zip(&self.blind_since) {
             let loss = since.map(|from_ns| Loss::blind(from_ns, latest_ns));
-            loss.map(|loss| writer.note(&Note::Loss { ring, loss })).transpose()?;
+            loss.map(|loss| writer.note(&self.with_downtime(Note::Loss { ring, loss })))
+                .transpose()?;
         }
+        writer.coverage = self.coverage(latest_ns);
         Ok(())
+    }
+
+    /// The time that all rings cover. One that ended early is declared blind up to `latest_ns`.
+    fn coverage(&self, latest_ns: u64) -> Option<Coverage> {
+        let stated = || self.parts.iter().flatten().filter_map(|part| part.coverage);
+        let ended_early = self.blind_since.iter().any(Option::is_some);
+        let to_ns = if ended_early { latest_ns } else { stated().map(|it| it.to_ns).min()? };
+        let from_ns = stated().map(|it| it.from_ns).max()?;
+        Some(Coverage { from_ns: from_ns.min(to_ns), to_ns })
     }
 
     /// Capture knows only when its run started. The blindness began when the last one ended.

@@ -24,6 +24,7 @@ const HEADER: u32 = 0x8044_5A01;
 const MARKER: u32 = 0x8044_5A02;
 const PADDING: u32 = 0x8044_5A03;
 const LAST_PADDING: u32 = 0x8044_5A04;
+const COVERAGE: u32 = 0x8044_5A05;
 
 pub const ALIGN: usize = 4096;
 pub const MARKER_LEN: usize = FRAMING_LEN + 16;
@@ -50,6 +51,28 @@ pub fn marker(run: RunId, floor_ns: u64) -> [u8; MARKER_LEN] {
     out[8..16].copy_from_slice(&run.0.to_le_bytes());
     out[16..24].copy_from_slice(&floor_ns.to_le_bytes());
     out
+}
+
+/// The time in which a ring was listening for one segment.
+#[derive(Clone, Copy, Debug)]
+pub struct Coverage {
+    pub from_ns: u64,
+    pub to_ns: u64,
+}
+
+impl Coverage {
+    /// A part states it at its start, and again at its end.
+    pub fn encode(self) -> [u8; FRAMING_LEN + 16] {
+        let mut out = [0; FRAMING_LEN + 16];
+        frame(&mut out, COVERAGE);
+        out[8..16].copy_from_slice(&self.from_ns.to_le_bytes());
+        out[16..24].copy_from_slice(&self.to_ns.to_le_bytes());
+        out
+    }
+
+    fn decode(block: &[u8]) -> Option<Self> {
+        Some(Self { from_ns: Order::Little.u64(block, 8)?, to_ns: Order::Little.u64(block, 16)? })
+    }
 }
 
 /// Pads a chunk of `len` bytes, which must leave [`FRAMING_LEN`] free, and returns its new length.
@@ -91,6 +114,8 @@ pub(super) struct PartReader {
     pub header: Option<ObjectHeader>,
     pub latest_ns: Option<u64>,
     pub floor_ns: u64,
+    /// Unset in the parts of release 0.1.0.
+    pub coverage: Option<Coverage>,
     pub closed: bool,
     pub had_hole: bool,
 }
@@ -117,6 +142,7 @@ impl PartReader {
             header: None,
             latest_ns: None,
             floor_ns: 0,
+            coverage: None,
             closed: false,
             had_hole: false,
         })
@@ -175,6 +201,7 @@ impl PartReader {
             Some(PACKET) => return Ok(next),
             Some(HEADER) => self.header = serde_json::from_slice(&block[8..block.len() - 4]).ok(),
             Some(MARKER) => self.floor_ns = Order::Little.u64(block, 16).unwrap_or(0),
+            Some(COVERAGE) => self.coverage = Coverage::decode(block),
             Some(LAST_PADDING) => self.closed = true,
             _ => {}
         }

@@ -8,7 +8,7 @@ use dz_schemas::{Reason, Verdict};
 use dz_storage::{Window, format_micros};
 use dz_wire::{Cause, Loss};
 
-use super::warnings::{uncovered, warnings};
+use super::warnings::{uncovered, unheard, warnings};
 use crate::commands::inputs::Narrowing;
 use crate::text::{counted, duration, number, series};
 
@@ -110,6 +110,9 @@ impl<'a> Report<'a> {
             format!("No gap was found, but {silent} heard nothing of a channel while {other} did.")
         } else if uncovered(self.survey).is_some() {
             "No gap was found, but the inputs do not cover all of the time.".into()
+        } else if let Some(vantage) = unheard(self.survey) {
+            let silent = self.survey.name(vantage);
+            format!("No gap was found, but {silent} heard nothing while another recorder did.")
         } else {
             "No sequence number is missing.".into()
         }
