@@ -158,7 +158,6 @@ fn traffic(out: &mut Exposition, labels: &Labels, counters: &Counters, mode: Cap
         (("writer_drops_total", "Of the recorder's own drops, those for want of room to write."), counters.writer_drops),
         (("unexpected_source_datagrams_total", "Datagrams from outside expected_sources."), counters.unexpected_source),
         (("foreign_group_datagrams_total", "Datagrams that a socket received for another group, discarded."), counters.foreign_group),
-        (("datagrams_unexpected_role_total", "Datagrams on a port role that the feed does not have."), counters.unexpected_role),
         (("over_mtu_packets_total", "Packets longer than the MTU, which offload may have joined."), counters.over_mtu),
         (("offload_joined_packets_total", "Packets in which offload had joined several datagrams."), counters.joined),
     ] {
@@ -176,7 +175,6 @@ fn port_role(out: &mut Exposition, labels: &Labels, it: &RoleCounters, writer_dr
     out.count(("bytes_total", "Their payload bytes on the wire."), labels, it.bytes);
     out.count(("corrupt_datagrams_total", "Datagrams with a bad UDP checksum. They count nowhere else."), labels, it.corrupt);
     out.count(("capture_drops_total", "The recorder's own drops, in socket mode."), labels, it.socket_drops + writer_drops);
-    out.count(("rejoins_total", "Always 0; see dz_recorder_capture_rejoins_total."), labels, 0);
     let stamps = ("recv_timestamps_total", "Datagrams by who stamped them.");
     let unreadable = ("unreadable_datagrams_total", "Datagrams with no readable header.");
     let violations = ("declared_length_violations_total", "Datagrams whose length field is outside 24 to 1232.");
