@@ -10,7 +10,7 @@ use dz_wire::packet::{Inspection, Link};
 use dz_wire::{Flow, Observer, Source, StampKind};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
-use crate::capture::{Device, bind_to_device, open_packet_socket};
+use crate::capture::{Device, StartsAt, bind_to_device, open_packet_socket};
 
 const WAIT: Duration = Duration::from_millis(50);
 const QUEUE_BYTES: usize = 8 << 20;
@@ -30,7 +30,8 @@ impl Listener {
     pub fn open(interface: &str, groups: &[Ipv4Addr], decoder: Decoder) -> anyhow::Result<Self> {
         let device = Device::named(interface)?;
         ensure!(device.is_up(), "{interface} is down; run `ip link set {interface} up`");
-        let socket = open_packet_socket(false).context("listening needs root, or CAP_NET_RAW")?;
+        let socket =
+            open_packet_socket(StartsAt::Ip).context("listening needs root, or CAP_NET_RAW")?;
         socket.set_nonblocking(false)?;
         socket.set_read_timeout(Some(WAIT))?;
         socket.set_recv_buffer_size(QUEUE_BYTES)?;

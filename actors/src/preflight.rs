@@ -7,7 +7,7 @@ use dz_wire::Unwatched;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, Uid, User, faccessat};
 
-use crate::capture::{Netlink, describe_watch, open_packet_socket, receive_buffer_cap};
+use crate::capture::{Netlink, StartsAt, describe_watch, open_packet_socket, receive_buffer_cap};
 use crate::{ArchiveSettings, CaptureMode, FeedSettings, Settings};
 
 pub(crate) const NET_RAW_FIX: &str = "set AmbientCapabilities=CAP_NET_RAW in the systemd unit, run \
@@ -36,7 +36,9 @@ pub fn check(settings: &Settings) -> Result<(), Problem> {
             problem(key, format!("names CPU {cpu}, which this process may not use\n  fix: {fix}"))?;
         }
     }
-    if let (CaptureMode::Afpacket, Err(error)) = (settings.capture.mode, open_packet_socket(true)) {
+    if let (CaptureMode::Afpacket, Err(error)) =
+        (settings.capture.mode, open_packet_socket(StartsAt::Ethernet))
+    {
         problem(
             "capture.mode",
             format!("is afpacket, which needs CAP_NET_RAW: {error}\n  fix: {NET_RAW_FIX}"),

@@ -36,7 +36,7 @@ impl Sender {
 
     pub(crate) fn on(device: &Device) -> io::Result<Self> {
         let ethernet = device.is_ethernet();
-        let socket = open_packet_socket(ethernet)?;
+        let socket = open_packet_socket(device.starts_at())?;
         socket.set_nonblocking(false)?;
         // A device with no link header must be told the protocol, which also makes it receive.
         bind_to_device(&socket, device.index, if ethernet { 0 } else { libc::ETH_P_IP })?;

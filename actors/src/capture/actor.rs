@@ -9,7 +9,8 @@ use dz_runtime::Context;
 use dz_runtime::executor::{self, Readable};
 use futures_lite::future;
 
-use super::{Drained, Now, Sink, Tap};
+use super::sink::{Drained, Now, Sink};
+use super::tap::Tap;
 
 const IDLE_TICK: Duration = Duration::from_millis(100);
 const UNSETTLED_TICK: Duration = Duration::from_millis(20);

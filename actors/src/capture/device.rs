@@ -1,6 +1,7 @@
 //! A network device, as routing netlink describes it.
 
-use super::netlink::{LINK_HEADER_LEN, attribute, attributes, field, word};
+use super::attributes::{LINK_HEADER_LEN, attribute, attributes, field, word};
+use super::packet_socket::StartsAt;
 use super::tunnel::Tunnel;
 
 /// Indexes into `rtnl_link_stats64`.
@@ -86,6 +87,10 @@ impl Device {
 
     pub fn is_ethernet(&self) -> bool {
         self.hardware_type == libc::ARPHRD_ETHER || self.is_loopback()
+    }
+
+    pub fn starts_at(&self) -> StartsAt {
+        if self.is_ethernet() { StartsAt::Ethernet } else { StartsAt::Ip }
     }
 
     pub fn is_hardware(&self) -> bool {

@@ -8,7 +8,7 @@ use libc::{
     BPF_LD, BPF_LDX, BPF_MISC, BPF_MSH, BPF_RET, BPF_TAX, BPF_TXA, BPF_W, sock_filter,
 };
 
-use super::Device;
+use super::device::Device;
 use super::tunnel::{HeaderField, Tunnel};
 use crate::FeedSettings;
 

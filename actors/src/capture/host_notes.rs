@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use dz_runtime::Inbox;
 use dz_wire::{Cause, Loss, Note, SECOND, Watch};
 
+use super::sink::{Full, LINGER, Sink};
 use super::undeclared::Next;
-use super::{Full, LINGER, Sink};
 
 /// What a kill leaves unproved, beyond the packets that it costs.
 const WRITE_EVERY: Duration = Duration::from_millis(250);

@@ -1,6 +1,7 @@
 //! Follows a feed's device by name, and keeps its taps supplied and its group joined.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,22 +12,38 @@ use std::time::{Duration, Instant};
 use anyhow::Context as _;
 use dz_runtime::{Context, Mailbox, mailbox, wall_ns};
 use dz_storage::Framing;
+use dz_wire::{Cause, Unwatched};
+use enumset::EnumSet;
 use nix::poll::{PollFd, PollFlags, poll};
 
+use super::delivery::TapReport;
+use super::device::Device;
 use super::host_notes::{HostNews, HostNotes};
-use super::netlink::addresses;
+use super::netlink::{Netlink, addresses};
 use super::ring::{Ring, RingSocket};
 use super::ring_intake::RingIntake;
+use super::sink::Now;
 use super::socket_intake::{Port, SocketIntake};
 use super::sockets::Member;
-use super::tap::{Event, Intake, Outage};
-use super::{Device, HostStatus, Netlink, Now, Tap, TapReport, filter, membership};
+use super::tap::{Event, Intake, Outage, Tap};
+use super::{filter, membership};
 use crate::health::{Health, StayMissing};
 use crate::{CaptureMode, CaptureSettings, FeedSettings, lock};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// A membership that a switch forgot is renewed after this much silence.
 const REJOIN_AFTER: Duration = Duration::from_secs(30);
+
+/// What is known of the host, for one feed's metrics and status.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct HostStatus {
+    /// Since the start.
+    pub drops: BTreeMap<Cause, u64>,
+    /// The devices below the captured one.
+    pub underlay: Vec<String>,
+    pub underlay_is_down: bool,
+    pub unwatched: EnumSet<Unwatched>,
+}
 
 #[derive(Default)]
 pub(crate) struct LinkReport {
@@ -190,7 +207,7 @@ impl Link {
     }
 
     fn attach(&mut self, device: &Device) -> io::Result<()> {
-        let (intakes, members, rings, framing) = match self.capture.mode {
+        let Opened { intakes, members, rings, framing } = match self.capture.mode {
             CaptureMode::Afpacket => self.open_rings(device)?,
             CaptureMode::Socket => self.open_sockets(device)?,
         };
@@ -221,8 +238,7 @@ impl Link {
     }
 
     fn open_rings(&self, device: &Device) -> io::Result<Opened> {
-        let ethernet = device.is_ethernet();
-        let open = |_| Ring::open(device.index, ethernet, self.capture.buffer);
+        let open = |_| Ring::open(device, self.capture.buffer);
         let rings: Vec<Ring> = self.ring_cpus.iter().map(open).collect::<io::Result<_>>()?;
         let sockets: Vec<_> = rings.iter().map(|ring| ring.socket().clone()).collect();
         if sockets.len() > 1 {
@@ -234,8 +250,9 @@ impl Link {
         sockets.iter().try_for_each(|socket| socket.set_filter(program.clone()))?;
         let intake = |ring| Intake::Ring(RingIntake::new(ring, &self.feed.ports, device));
         let member = Arc::new(Member::silent(self.feed.group, device.index)?);
-        let framing = if ethernet { Framing::Ethernet } else { Framing::BareIp };
-        Ok((rings.into_iter().map(intake).collect(), vec![member], sockets, framing))
+        let framing = if device.is_ethernet() { Framing::Ethernet } else { Framing::BareIp };
+        let intakes = rings.into_iter().map(intake).collect();
+        Ok(Opened { intakes, members: vec![member], rings: sockets, framing })
     }
 
     fn open_sockets(&self, device: &Device) -> io::Result<Opened> {
@@ -249,7 +266,8 @@ impl Link {
         };
         let ports: Vec<Port> = self.feed.ports.iter().map(open).collect::<io::Result<_>>()?;
         let members = ports.iter().map(|port| port.member.clone()).collect();
-        Ok((vec![Intake::Sockets(SocketIntake { ports })], members, Vec::new(), Framing::Socket))
+        let intakes = vec![Intake::Sockets(SocketIntake { ports })];
+        Ok(Opened { intakes, members, rings: Vec::new(), framing: Framing::Socket })
     }
 
     fn detach(&mut self) {
@@ -325,7 +343,12 @@ impl Link {
     }
 }
 
-type Opened = (Vec<Intake>, Vec<Arc<Member>>, Vec<Arc<RingSocket>>, Framing);
+struct Opened {
+    intakes: Vec<Intake>,
+    members: Vec<Arc<Member>>,
+    rings: Vec<Arc<RingSocket>>,
+    framing: Framing,
+}
 
 /// Readable when [`Link::check`] has something to do.
 impl AsFd for Link {

@@ -6,7 +6,10 @@ use dz_wire::packet::{Inspection, Ipv4, Udp};
 use dz_wire::{Flaw, Flow, Note, Observer, Reassembler, Source};
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::{Captured, Drained, Full, HostWatch, Link, Now, Sink, Tap};
+use super::host::HostWatch;
+use super::link::Link;
+use super::sink::{Captured, Drained, Full, Now, Sink};
+use super::tap::Tap;
 use crate::health::Health;
 use crate::{CaptureSettings, FeedSettings};
 

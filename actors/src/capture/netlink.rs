@@ -8,38 +8,16 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use nix::sys::socket::{NetlinkAddr, bind};
 use socket2::{Domain, Socket, Type};
 
-use super::Device;
+use super::attributes::{LINK_HEADER_LEN, attribute, field, word};
+use super::device::Device;
 use crate::FeedSettings;
 
 const MESSAGE_HEADER_LEN: usize = 16;
-pub(super) const LINK_HEADER_LEN: usize = 16;
 const ROUTE_HEADER_LEN: usize = 12;
 const QDISC_HEADER_LEN: usize = 20;
 /// The kernel puts no more than this in one read.
 const BUFFER_LEN: usize = 32 << 10;
 const TC_H_INGRESS: u32 = 0xFFFF_FFF1;
-
-pub(super) fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
-}
-
-pub(super) fn word(bytes: &[u8], at: usize) -> Option<u32> {
-    field(bytes, at).map(u32::from_ne_bytes)
-}
-
-pub(super) fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    std::iter::from_fn(move || {
-        let len = usize::from(u16::from_ne_bytes(field(bytes, 0)?));
-        let kind = u16::from_ne_bytes(field(bytes, 2)?) & libc::NLA_TYPE_MASK as u16;
-        let value = bytes.get(4..len)?;
-        bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or_default();
-        Some((kind, value))
-    })
-}
-
-pub(super) fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
-    attributes(bytes).find(|(kind, _)| *kind == wanted).map(|(_, value)| value)
-}
 
 fn push_attribute(request: &mut Vec<u8>, kind: u16, value: &[u8]) {
     request.extend([4 + value.len() as u16, kind].map(u16::to_ne_bytes).as_flattened());

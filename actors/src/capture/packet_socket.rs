@@ -10,10 +10,20 @@ use socket2::{Domain, Socket, Type};
 /// From Linux 6.2. Earlier kernels ignore it.
 pub(super) const FANOUT_IGNORE_OUTGOING: u32 = 0x4000;
 
+/// The first header of the packets that a socket carries.
+#[derive(Clone, Copy)]
+pub(crate) enum StartsAt {
+    Ethernet,
+    /// Whatever the device puts before it.
+    Ip,
+}
+
 /// Protocol 0 takes no packets until the socket is bound.
-pub(crate) fn open_packet_socket(ethernet: bool) -> io::Result<Socket> {
-    // A datagram socket starts at the IP header, whatever the device puts before it.
-    let kind = if ethernet { Type::RAW } else { Type::DGRAM };
+pub(crate) fn open_packet_socket(starts_at: StartsAt) -> io::Result<Socket> {
+    let kind = match starts_at {
+        StartsAt::Ethernet => Type::RAW,
+        StartsAt::Ip => Type::DGRAM,
+    };
     Socket::new(Domain::PACKET, kind.nonblocking(), None)
 }
 

@@ -10,8 +10,10 @@ use libc::{SOL_PACKET, c_int, sock_filter};
 use memmap2::{MmapOptions, MmapRaw};
 use socket2::Socket;
 
+use super::device::Device;
+use super::filter;
 use super::packet_socket::{self, Statistics, bind_to_device, open_packet_socket, set_option};
-use super::{RETIRE_AFTER, filter};
+use super::sink::RETIRE_AFTER;
 
 /// Holds the largest packet with room to spare.
 const BLOCK_LEN: usize = 128 << 10;
@@ -57,8 +59,8 @@ pub(super) struct Ring {
 
 impl Ring {
     /// Bound to the device, but rejecting everything until it is given a filter.
-    pub fn open(device_index: u32, ethernet: bool, buffer: u64) -> io::Result<Self> {
-        let socket = open_packet_socket(ethernet)?;
+    pub fn open(device: &Device, buffer: u64) -> io::Result<Self> {
+        let socket = open_packet_socket(device.starts_at())?;
         let len = ring_bytes(buffer) as usize;
         let blocks = (len / BLOCK_LEN) as u32;
         let request = libc::tpacket_req3 {
@@ -80,7 +82,7 @@ impl Ring {
         shared.set_filter(filter::reject_all())?;
 
         // With ETH_P_IP the kernel would discard the VLAN tag first.
-        bind_to_device(&shared.socket, device_index, libc::ETH_P_ALL)?;
+        bind_to_device(&shared.socket, device.index, libc::ETH_P_ALL)?;
         Ok(Self { shared: Arc::new(shared), released: 0 })
     }
 

@@ -9,10 +9,11 @@ use dz_wire::packet::{BLANK_ETHERNET, ETHERNET_LEN, Inspection, Ipv4, Link};
 use dz_wire::{Cause, PortRole, StampKind};
 use libc::{tpacket_hdr_variant1, tpacket3_hdr};
 
+use super::delivery::Delivery;
+use super::device::Device;
 use super::holes::Holes;
 use super::ring::{BODY_AT, Ring, prefetch};
-use super::tap::Delivery;
-use super::{Captured, Device, Drained, Sink};
+use super::sink::{Captured, Drained, Sink};
 
 /// After this many, the actor's other feeds and its disk have a turn.
 const BLOCKS_PER_TURN: usize = 8;

@@ -9,10 +9,10 @@ use dz_storage::pcapng::{FALLBACK_COMMENT, PacketBlock};
 use dz_wire::packet::{Inspection, Udp};
 use dz_wire::{Cause, PortRole, StampKind};
 
+use super::delivery::Delivery;
+use super::sink::{Captured, Drained, Sink};
 use super::snmp::Snmp;
 use super::sockets::{Batch, Member, Received};
-use super::tap::Delivery;
-use super::{Captured, Drained, Sink};
 
 /// After this many, the actor's other feeds and its disk have a turn.
 const BATCHES_PER_TURN: usize = 32;

@@ -9,19 +9,18 @@ use std::time::{Duration, Instant};
 
 use dz_runtime::Inbox;
 use dz_storage::Framing;
-use dz_wire::packet::Inspection;
-use dz_wire::{Cause, PortRole};
+use dz_wire::Cause;
 use enumset::{EnumSet, EnumSetType};
 
+use super::delivery::{Account, Delivery, TapReport};
+use super::filter;
 use super::host_notes::HostNotes;
 use super::ring_intake::RingIntake;
+use super::sink::{Drained, Now, Sink};
 use super::socket_intake::SocketIntake;
 use super::undeclared::{Next, UndeclaredLosses};
-use super::{Captured, Drained, Now, Sink, filter};
 use crate::health::Health;
 
-/// While a sink is full for less than this, packets wait in the ring, which is the larger buffer.
-const PATIENCE: Duration = Duration::from_millis(500);
 /// A packet that passed the filter just before it was closed is in the ring well within this.
 const IN_FLIGHT: Duration = Duration::from_millis(5);
 const RETIRE_LIMIT: Duration = Duration::from_secs(2);
@@ -78,103 +77,6 @@ impl Outage {
 
     fn began_ns(self, latest_packet_ns: u64) -> u64 {
         if self.is_ongoing { self.seen_ns.max(latest_packet_ns) } else { self.seen_ns }
-    }
-}
-
-/// A tap as others see it. The tap only ever tries the lock.
-#[derive(Clone)]
-pub(crate) struct TapReport {
-    pub health: Health,
-    pub ring_fill: f64,
-    pub datagrams_per_second: f64,
-    /// Of intervals that are over.
-    pub blind_ns: u64,
-    /// When the present blind interval began.
-    pub blind_since_ns: Option<u64>,
-    /// Packets handed on after the request to stop.
-    pub drained: u64,
-}
-
-/// Where the tap is in its traffic, and what it owes.
-struct Account {
-    undeclared: UndeclaredLosses,
-    report: TapReport,
-    /// The stamp of the latest packet that the sink took.
-    latest_ns: u64,
-    packets: u64,
-    full_since: Option<Instant>,
-}
-
-/// Carries an intake's packets and losses to the sink.
-pub(super) struct Delivery<'a, S> {
-    account: &'a mut Account,
-    sink: &'a mut S,
-    pub now: Now,
-}
-
-impl<S: Sink> Delivery<'_, S> {
-    /// False if the packet must be offered again later.
-    #[inline(always)]
-    pub fn packet(&mut self, packet: &Captured<'_>) -> bool {
-        let (role, recv_ns) = (packet.block.role, packet.block.recv_ns);
-        let clear =
-            !self.account.undeclared.pending || self.declare(Next::Packet { role, recv_ns });
-        if clear && self.sink.packet(packet).is_ok() {
-            (self.account.latest_ns, self.account.full_since) = (recv_ns, None);
-        } else if !self.discard() {
-            return false;
-        }
-        self.account.packets += 1;
-        if let Some(udp) = &packet.udp {
-            let Captured { stamp_kind, inspection, .. } = *packet;
-            let health = self.health();
-            let counters = &mut health.counters;
-            counters.over_mtu += u64::from(inspection == Inspection::OverMtu);
-            if inspection == Inspection::BadChecksum {
-                counters.roles[role as usize].corrupt += 1;
-                return true;
-            }
-            let datagrams = udp.datagrams(inspection == Inspection::OverMtu);
-            counters.joined += u64::from(datagrams.are_joined());
-            for udp in datagrams {
-                health.observe(role, recv_ns, stamp_kind, &udp);
-            }
-        }
-        true
-    }
-
-    #[cold]
-    fn discard(&mut self) -> bool {
-        let full_since = *self.account.full_since.get_or_insert(self.now.instant);
-        let given_up = self.now.instant >= full_since + PATIENCE;
-        if given_up {
-            self.lost(Cause::Writer, None, 1);
-        }
-        given_up
-    }
-
-    #[cold]
-    fn declare(&mut self, next: Next) -> bool {
-        self.account.undeclared.declare(next, self.sink).is_ok()
-    }
-
-    pub fn health(&mut self) -> &mut Health {
-        &mut self.account.report.health
-    }
-
-    pub fn lost(&mut self, cause: Cause, role: Option<PortRole>, count: u64) {
-        if count > 0 {
-            self.account.undeclared.settle(cause, role, self.account.latest_ns, count, self.now);
-            self.health().count_drops(cause, role, count);
-        }
-    }
-
-    pub fn may_have_lost(&mut self, cause: Cause) {
-        self.account.undeclared.open(cause, self.account.latest_ns);
-    }
-
-    pub fn doubt(&mut self) {
-        self.account.undeclared.doubt(self.account.latest_ns);
     }
 }
 

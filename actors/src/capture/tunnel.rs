@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::netlink::{attribute, field, word};
+use super::attributes::{attribute, field, word};
 
 /// Attribute numbers from `linux/if_tunnel.h` and `linux/if_link.h`.
 mod gre {

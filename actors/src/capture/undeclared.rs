@@ -2,7 +2,7 @@
 
 use dz_wire::{Cause, Loss, Note, PortRole, SpanKey};
 
-use super::{Full, LINGER, Now, Sink};
+use super::sink::{Full, LINGER, Now, Sink};
 
 struct Undeclared {
     key: SpanKey,
@@ -15,8 +15,8 @@ struct Undeclared {
 
 struct Settled {
     count: Option<u64>,
-    /// It cannot end before this time.
-    not_before_ns: u64,
+    /// It cannot end before this time. `None` if it has opened again.
+    not_before_ns: Option<u64>,
     at: Now,
 }
 
@@ -67,7 +67,7 @@ impl UndeclaredLosses {
     /// From here on packets may be lost, until [`Self::settle`].
     pub fn open(&mut self, cause: Cause, from_ns: u64) {
         if let Some(settled) = &mut self.entry(cause, None, from_ns).settled {
-            settled.not_before_ns = u64::MAX;
+            settled.not_before_ns = None;
         }
     }
 
@@ -82,14 +82,14 @@ impl UndeclaredLosses {
     ) {
         let entry = self.entry(cause, role, from_ns);
         let earlier = entry.settled.as_ref().and_then(|settled| settled.count).unwrap_or(0);
-        entry.settled = Some(Settled { count: Some(earlier + count), not_before_ns: 0, at });
+        entry.settled = Some(Settled { count: Some(earlier + count), not_before_ns: Some(0), at });
     }
 
     /// Sight returned at `to_ns`, which may be after packets that are still queued.
     pub fn end_blindness(&mut self, to_ns: u64, at: Now) {
         let blind = self.open.iter_mut().find(|entry| entry.key.cause == Cause::Blind);
         if let Some(entry) = blind {
-            entry.settled = Some(Settled { count: None, not_before_ns: to_ns, at });
+            entry.settled = Some(Settled { count: None, not_before_ns: Some(to_ns), at });
         }
     }
 
@@ -131,20 +131,18 @@ impl Undeclared {
     fn ending(&self, next: Next) -> Option<Loss> {
         let SpanKey { cause, role, .. } = self.key;
         let count = self.settled.as_ref().and_then(|settled| settled.count);
-        let ends_ns = self.settled.as_ref().map_or(u64::MAX, |settled| settled.not_before_ns);
-        let to_ns = match (next, &self.settled) {
-            (Next::End(now), _) if ends_ns == u64::MAX => now.wall_ns,
+        let ends_ns = self.settled.as_ref().and_then(|settled| settled.not_before_ns);
+        let to_ns = match (next, self.settled.as_ref().zip(ends_ns)) {
+            (Next::End(now), _) => now.wall_ns,
             (_, None) | (Next::Unknown, _) => return None,
-            _ if ends_ns == u64::MAX => return None,
-            (Next::Packet { role: lost_on, recv_ns }, _) => (recv_ns >= ends_ns
+            (Next::Packet { role: lost_on, recv_ns }, Some((_, ends_ns))) => (recv_ns >= ends_ns
                 && role.is_none_or(|role| role == lost_on))
             .then_some(recv_ns)?,
-            (Next::Quiet(now), Some(settled)) => {
+            (Next::Quiet(now), Some((settled, _))) => {
                 (now.instant >= settled.at.instant + LINGER).then_some(now.wall_ns)?
             }
-            (Next::End(now), _) => now.wall_ns,
         };
-        let to_ns = if cause == Cause::Blind && ends_ns != u64::MAX { ends_ns } else { to_ns };
+        let to_ns = ends_ns.filter(|_| cause == Cause::Blind).unwrap_or(to_ns);
         let count = (cause != Cause::Blind).then_some(count.unwrap_or(0));
         Some(Loss { cause, role, count, ..Loss::blind(self.from_ns, to_ns) })
     }

@@ -9,10 +9,11 @@ use libc::c_int;
 use socket2::Socket;
 
 use super::ingress::{Ingress, Nic};
-use crate::capture::Device;
+use crate::capture::device::Device;
 use crate::capture::filter::{self, Encapsulation, FIRST_FEED, OTHER_TRAFFIC, PORTLESS};
 use crate::capture::packet_socket::{
-    FANOUT_IGNORE_OUTGOING, bind_to_device, fan_out, open_packet_socket, set_filter, statistics,
+    FANOUT_IGNORE_OUTGOING, StartsAt, bind_to_device, fan_out, open_packet_socket, set_filter,
+    statistics,
 };
 use crate::{CaptureMode, FeedSettings};
 
@@ -38,7 +39,7 @@ impl Drop for Sockets {
 
 impl Sockets {
     fn add(&mut self, device_index: u32, protocol: c_int) -> io::Result<&Socket> {
-        let socket = open_packet_socket(false)?;
+        let socket = open_packet_socket(StartsAt::Ip)?;
         socket.set_recv_buffer_size(0)?;
         bind_to_device(&socket, device_index, protocol)?;
         self.0.push(socket);

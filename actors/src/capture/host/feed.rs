@@ -1,6 +1,5 @@
 //! Turns readings of the host into what one feed's archive says of it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,24 +9,12 @@ use enumset::EnumSet;
 use super::meters::Reading;
 use super::outage::Down;
 use crate::capture::host_notes::HostNews;
-use crate::capture::link::Taps;
+use crate::capture::link::{Link, LinkReport, Taps};
 use crate::capture::tap::Event;
-use crate::capture::{Link, LinkReport};
 use crate::lock;
 
 /// How long the counts are distrusted after they were seen not to fit the traffic.
 const DISTRUST_NS: u64 = 10 * SECOND;
-
-/// What is known of the host, for one feed's metrics and status.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct HostStatus {
-    /// Since the start.
-    pub drops: BTreeMap<Cause, u64>,
-    /// The devices below the captured one.
-    pub underlay: Vec<String>,
-    pub underlay_is_down: bool,
-    pub unwatched: EnumSet<Unwatched>,
-}
 
 pub(super) struct FeedWatch {
     spec: String,

@@ -2,9 +2,10 @@
 
 use std::io;
 
+use crate::capture::device::Device;
 use crate::capture::filter::Encapsulation;
+use crate::capture::netlink::Netlink;
 use crate::capture::tunnel::{OPAQUE_KINDS, Tunnel};
-use crate::capture::{Device, Netlink};
 
 /// Stops a tunnel that is routed into itself.
 const DEPTH_MAX: usize = 6;

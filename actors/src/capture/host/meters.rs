@@ -35,7 +35,7 @@ impl Reading {
             Change::Lost(loss) => self.losses.push(loss),
             Change::Surplus => self.has_surplus = true,
         }
-        if at.is_last {
+        if at.turn == Turn::Last {
             self.losses.extend(std::iter::from_fn(|| shortfall.confirm(cause)));
         }
         self.settled_ns = self.settled_ns.min(shortfall.settled_ns);
@@ -47,8 +47,14 @@ impl Reading {
 pub(super) struct When {
     /// From before the devices were read.
     pub now_ns: u64,
+    pub turn: Turn,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Turn {
+    Regular,
     /// No reading will follow to confirm this one.
-    pub is_last: bool,
+    Last,
 }
 
 struct Counted {

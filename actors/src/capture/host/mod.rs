@@ -20,12 +20,15 @@ use dz_wire::Unwatched;
 use enumset::EnumSet;
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::{Device, Link, Netlink, Now, open_packet_socket};
+use super::device::Device;
+use super::link::Link;
+use super::netlink::Netlink;
+use super::packet_socket::{StartsAt, open_packet_socket};
+use super::sink::Now;
 use crate::{CaptureMode, FeedSettings};
 use feed::FeedWatch;
-pub(crate) use feed::HostStatus;
 use ingress::{Ingress, Search};
-use meters::{Meters, When};
+use meters::{Meters, Turn, When};
 use outage::{Down, Looks};
 
 const READ_EVERY: Duration = Duration::from_millis(100);
@@ -94,7 +97,7 @@ impl HostWatch {
             let mut waits = [self.changes.as_fd(), context.stop.as_fd()]
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let is_early = poll(&mut waits, READ_EVERY.as_millis() as u16) != Ok(0);
-            self.read(false)?;
+            self.read(Turn::Regular)?;
             if is_early {
                 context.stop.sleep(PAUSE);
             }
@@ -105,24 +108,24 @@ impl HostWatch {
     /// Takes a reading if one is due.
     pub fn check(&mut self) -> io::Result<()> {
         let is_due = self.read_at.is_none_or(|at| Instant::now() >= at.instant + READ_EVERY);
-        if is_due { self.read(false) } else { Ok(()) }
+        if is_due { self.read(Turn::Regular) } else { Ok(()) }
     }
 
     /// Takes the last readings, and declares what no later one can confirm.
     pub fn finish(&mut self) -> io::Result<()> {
-        self.read(false)?;
+        self.read(Turn::Regular)?;
         std::thread::sleep(PAUSE);
-        self.read(true)
+        self.read(Turn::Last)
     }
 
-    fn read(&mut self, is_last: bool) -> io::Result<()> {
+    fn read(&mut self, turn: Turn) -> io::Result<()> {
         let (changes, now) = (self.changes.changes(), Now::read());
         let previous = self.read_at.replace(now).unwrap_or(now);
         let elapsed_ns = (now.instant - previous.instant).as_nanos() as u64;
         let round = Round {
             netlink: &self.netlink,
             mode: self.mode,
-            at: When { now_ns: now.wall_ns, is_last },
+            at: When { now_ns: now.wall_ns, turn },
             previous_ns: previous.wall_ns,
             changes: &changes.devices,
             clock_stepped: now.wall_ns.abs_diff(previous.wall_ns + elapsed_ns) > CLOCK_STEP_NS,
@@ -226,7 +229,7 @@ pub(crate) fn describe_watch(
 ) -> io::Result<Option<(Vec<Device>, EnumSet<Unwatched>)>> {
     let netlink = Netlink::new()?;
     let Some(ingress) = find(&netlink, feed, None)? else { return Ok(None) };
-    let cannot_count = mode == CaptureMode::Socket && open_packet_socket(false).is_err();
+    let cannot_count = mode == CaptureMode::Socket && open_packet_socket(StartsAt::Ip).is_err();
     let lacking = cannot_count.then_some(Unwatched::NetfilterIngress).into_iter().collect();
     let places = unwatched(&netlink, &ingress, lacking)?;
     Ok(Some((ingress.devices, places)))

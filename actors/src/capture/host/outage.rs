@@ -3,8 +3,9 @@
 use std::io;
 
 use super::ingress::Ingress;
+use crate::capture::device::Device;
+use crate::capture::netlink::Netlink;
 use crate::capture::tap::Outage;
-use crate::capture::{Device, Netlink};
 
 /// Since when the underlay has been down.
 #[derive(Clone, Debug)]
