@@ -17,6 +17,11 @@ struct Bar {
     total: u64,
 }
 
+/// Buffered, and failing rather than panicking on a closed pipe.
+pub fn stdout() -> io::BufWriter<io::StdoutLock<'static>> {
+    io::BufWriter::with_capacity(64 << 10, io::stdout().lock())
+}
+
 fn bar() -> MutexGuard<'static, Bar> {
     BAR.lock().expect("nothing panics")
 }

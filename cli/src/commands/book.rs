@@ -113,7 +113,7 @@ impl Args {
                 "no book has the symbol or id {wanted:?} at that time; leave --symbol out to list them"
             );
         }
-        let mut out = super::stdout();
+        let mut out = crate::text::stdout();
         if self.json {
             writeln!(out, "{:#}", found.iter().map(|it| it.json(self.depth)).collect::<Value>())?;
         } else if found.is_empty() {

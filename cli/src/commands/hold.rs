@@ -46,7 +46,7 @@ impl Args {
         let (file, config) = RecorderConfig::read(&self.config)?;
         config.check_archive(&file)?;
         let settings = config.settings()?;
-        let (archive, mut out) = (&settings.archive, super::stdout());
+        let (archive, mut out) = (&settings.archive, crate::text::stdout());
         let holds = Holds::new(&archive.staging_dir);
         let hold =
             self.from.zip(self.to).map(|(from_ns, to_ns)| Hold { from_ns, to_ns, feed: self.feed });

@@ -92,7 +92,7 @@ impl Args {
             problems.add(format_args!("no feed was seen on {group}; {hint}"));
         }
         ensure!(!feeds.is_empty(), "no multicast feed was seen, so there is no config to print");
-        let mut out = super::stdout();
+        let mut out = crate::text::stdout();
         self.write(&mut out, &feeds, &seen)?;
         out.flush()?;
         Ok(exit_code(&problems))

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::CommandFactory;
 use clap_complete::{Generator, Shell};
 
 /// Write man pages and shell completions
@@ -15,11 +14,11 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub fn run(self, recorder: clap::Command) -> anyhow::Result<ExitCode> {
         let programs = [
-            ("dz-recorder", super::Cli::command()),
+            ("dz-recorder", recorder),
             #[cfg(feature = "rows")]
-            ("dz-recorder-load", crate::load::Cli::command()),
+            ("dz-recorder-load", <crate::load::Cli as clap::CommandFactory>::command()),
         ];
         let dir =
             |name: &str| fs_err::create_dir_all(self.out.join(name)).map(|()| self.out.join(name));

@@ -22,8 +22,10 @@ mod verify;
 
 use std::process::ExitCode;
 
+use clap::CommandFactory;
+
 #[cfg(feature = "rows")]
-pub use conformance::Judging;
+pub use crate::{config::judging::Judging, text::stdout};
 
 /// Records DoubleZero Edge multicast feeds, and says whose fault a loss was.
 #[derive(clap::Parser)]
@@ -77,7 +79,7 @@ impl Cli {
             Some(Command::Replay(args)) => args.run(),
             Some(Command::Init(args)) => args.run(),
             Some(Command::Venue(args)) => args.run(),
-            Some(Command::Manual(args)) => args.run(),
+            Some(Command::Manual(args)) => args.run(Self::command()),
             Some(Command::Verify(args)) => args.run(),
             #[cfg(feature = "rows")]
             Some(Command::Rows(args)) => args.run(),
@@ -89,9 +91,4 @@ impl Cli {
             Some(Command::Synth(args)) => args.run(),
         }
     }
-}
-
-/// Buffered, and failing rather than panicking on a closed pipe.
-pub fn stdout() -> std::io::BufWriter<std::io::StdoutLock<'static>> {
-    std::io::BufWriter::with_capacity(64 << 10, std::io::stdout().lock())
 }

@@ -48,7 +48,7 @@ impl Args {
             .iter()
             .for_each(|it| tracing::warn!(target: LIFECYCLE, "{it}"));
         if self.check {
-            let (answer, mut out) = (mode.check()?, super::stdout());
+            let (answer, mut out) = (mode.check()?, crate::text::stdout());
             summary.iter().chain(&answer).try_for_each(|line| writeln!(out, "{}", plain(line)))?;
             writeln!(out, "configuration is valid")?;
             out.flush()?;

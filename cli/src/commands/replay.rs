@@ -278,7 +278,7 @@ impl Args {
         let Replayed { datagrams, bytes, elapsed_ns, lateness } = sent;
         let per_second = |count: u64| count as f64 * 1e9 / (*elapsed_ns).max(1) as f64;
         let late = [0.5, 0.99, 1.0].map(|share| lateness.quantile(share));
-        let mut out = super::stdout();
+        let mut out = crate::text::stdout();
         if self.json {
             let summary = serde_json::json!({
                 "datagrams": datagrams,

@@ -60,7 +60,7 @@ impl Args {
 
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let problems = told_problems();
-        let (totals, mut out) = (self.write_tables(&problems)?, super::stdout());
+        let (totals, mut out) = (self.write_tables(&problems)?, crate::text::stdout());
         let row =
             |(name, rows): (&str, u64)| [self.out.join(name).display().to_string(), number(rows)];
         match totals.rows {

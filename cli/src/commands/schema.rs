@@ -119,7 +119,7 @@ impl Args {
 }
 
 fn print(statements: &[String]) -> anyhow::Result<ExitCode> {
-    let mut out = super::stdout();
+    let mut out = crate::text::stdout();
     writeln!(out, "{};", statements.join(";\n\n"))?;
     out.flush()?;
     Ok(ExitCode::SUCCESS)

@@ -161,7 +161,7 @@ impl Args {
             self.inputs.find(&problems).par_iter().map(read).collect();
         tallies?.into_iter().for_each(|tally| total.absorb(tally));
         anyhow::ensure!(!total.channels.is_empty(), "the input holds no datagram of that feed");
-        let mut out = super::stdout();
+        let mut out = crate::text::stdout();
         if self.json {
             let entry = |(key, counts): (&ChannelKey, &Counts)| {
                 let mut it = serde_json::json!(counts);

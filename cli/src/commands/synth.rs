@@ -150,7 +150,7 @@ impl Args {
             pump(&mut |datagram| archive.datagram(datagram))?;
             archive.rotate()?;
         }
-        let mut out = super::stdout();
+        let mut out = crate::text::stdout();
         writeln!(
             out,
             "{:#}",

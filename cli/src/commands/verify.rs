@@ -33,7 +33,7 @@ impl Args {
         }
         let size = |path: &PathBuf| path.metadata().map_or(0, |it| it.len());
         Progress::expect(files.par_iter().map(size).sum());
-        let mut out = super::stdout();
+        let mut out = crate::text::stdout();
         for files in files.chunks(LISTED_AT_ONCE) {
             let progress = Progress::shown();
             let check = |path| Verified::of(path, progress.counter()).map(describe);

@@ -9,7 +9,7 @@ use dz_sinks::clickhouse::{Account, ClickHouse, Limits, Server};
 use dz_sinks::{Batching, FileFormat, Files, RowSink};
 use serde::Deserialize;
 
-use super::{Document, read_secret};
+use super::document::{Document, read_secret};
 
 const PASSWORD_FILE: &str = "DZ_LOADER_CLICKHOUSE_PASSWORD_FILE";
 const PASSWORD: &str = "DZ_LOADER_CLICKHOUSE_PASSWORD";

@@ -8,7 +8,8 @@ use dz_wire::SECOND;
 use serde::Deserialize;
 
 use super::destination::{ClickHouseConfig, Destination, FilesConfig};
-use super::{Document, Interval, Size};
+use super::document::Document;
+use super::units::{Interval, Size};
 
 const RING_MAX: usize = 1 << 24;
 

@@ -15,7 +15,8 @@ use dz_wire::{Identity, PortRole, SECOND};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Document, Interval, Size, read_secret};
+use super::document::{Document, read_secret};
+use super::units::{Interval, Size};
 use crate::logging::LogConfig;
 
 const FEEDS_MAX: usize = 256;

@@ -8,7 +8,7 @@ use dz_analysis::conformance::{
 use serde_json::{Value, json};
 use strum::IntoEnumIterator;
 
-use super::Judged;
+use super::judged::Judged;
 
 fn entry(rule: Rule, it: &Counts) -> Value {
     let counts = [

@@ -1,10 +1,9 @@
 //! `dz-recorder conformance`.
 
 mod json;
-mod judging;
+mod judged;
 mod prose;
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
@@ -12,17 +11,16 @@ use std::process::ExitCode;
 use std::str::FromStr;
 
 use anyhow::{anyhow, bail};
-use dz_analysis::conformance::{
-    Example, InstanceFindings, Judge, Judgement, Options, Rule, Severity, Standing,
-};
+use dz_analysis::conformance::{Judge, Options, Severity};
 use dz_query::Problems;
 use dz_storage::Recording;
 use dz_wire::{Datagram, Feed, Note, Observer, Source};
 use rayon::prelude::*;
 
 use super::inputs::{Inputs, told_problems};
+use crate::config::judging::Judging;
 use crate::text::say;
-pub use judging::Judging;
+pub use judged::Judged;
 
 /// Judge the publisher against the spec
 #[derive(clap::Args)]
@@ -71,60 +69,6 @@ pub struct Args {
     #[arg(long, hide = true)]
     log_throttle: Option<String>,
 }
-
-/// What was found in some recordings.
-#[derive(Default)]
-pub struct Judged {
-    /// Each with its site.
-    pub instances: Vec<(String, InstanceFindings)>,
-    /// Every rule of the feeds that were seen.
-    pub standings: BTreeMap<Rule, Standing>,
-    /// Datagrams of instances beyond the limit.
-    pub refused: u64,
-    /// Datagrams that were not asked for, or are no feed's.
-    pub left_out: u64,
-}
-
-impl Judged {
-    pub fn new<'a>(
-        judgements: impl IntoIterator<Item = (&'a Recording, Judgement)>,
-        options: &Options,
-    ) -> Self {
-        let mut all = Self::default();
-        for (recording, Judgement { instances, refused }) in judgements {
-            all.instances
-                .extend(instances.into_iter().map(|it| (recording.identity.site.clone(), it)));
-            all.refused += refused;
-        }
-        all.standings = Judgement::standings(all.instances.iter().map(|(_, it)| it), options);
-        all
-    }
-
-    /// With their counts, the gravest first.
-    pub fn violated(&self) -> Vec<(Rule, u64)> {
-        let ran =
-            self.standings.iter().filter_map(|(rule, it)| Some((*rule, it.counts()?.violation)));
-        let mut violated: Vec<_> = ran.filter(|(_, count)| *count > 0).collect();
-        violated.sort_by_key(|(rule, count)| (rule.spec().severity, std::cmp::Reverse(*count)));
-        violated
-    }
-
-    /// The earliest that were kept, each with its site and instance.
-    pub fn examples(&self, rule: Rule) -> Vec<(&str, &InstanceFindings, &Example)> {
-        let found = self
-            .instances
-            .iter()
-            .filter_map(|(site, it)| Some((site, it, it.findings.get(&rule)?)));
-        let mut all: Vec<_> = found
-            .flat_map(|(site, it, found)| found.examples.iter().map(move |one| (&**site, it, one)))
-            .collect();
-        all.sort_by_key(|(.., example)| example.at.recv_ns);
-        all.truncate(EXAMPLES_SHOWN);
-        all
-    }
-}
-
-const EXAMPLES_SHOWN: usize = 3;
 
 /// Passes on the datagrams that were asked for.
 struct Reader<'a> {

@@ -6,7 +6,7 @@ use dz_analysis::conformance::{Counts, Rule, Severity, Standing};
 use dz_storage::format_time;
 use strum::IntoEnumIterator;
 
-use super::Judged;
+use super::judged::Judged;
 use crate::text::{counted, number, plain, table};
 
 pub fn report(judged: &Judged, verbose: bool) -> String {

@@ -14,7 +14,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{FEED, FROZEN, PATH_LOSS, SITES, is_among};
+use super::script::{FEED, FROZEN, PATH_LOSS, SITES, is_among};
 
 /// A private network, and the way into it.
 pub struct Network(File, Sender);

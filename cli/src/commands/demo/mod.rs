@@ -1,6 +1,7 @@
 //! `dz-recorder demo`: one faulty feed, two sites, and the verdicts.
 
 mod live;
+mod script;
 
 use std::io::Write;
 use std::ops::Range;
@@ -18,15 +19,10 @@ use dz_wire::synth::{Content, Fault, Plan, Publisher};
 use super::inputs::{Inputs, Narrowing, exit_code, told_problems};
 use super::report::Report;
 use crate::text::say;
+use script::{FEED, FROZEN, PATH_LOSS, SITES, is_among};
 
-const SITES: [&str; 2] = ["ams", "fra"];
-const FEED: &str = "top-of-book";
 const COUNT: u64 = 12_000;
 const STEP_NS: u64 = 250_000;
-/// Numbers that the path to the second site loses.
-const PATH_LOSS: Range<u64> = 1_500..1_512;
-/// Numbers during which the first site's recorder is frozen, for longer than its ring lasts.
-const FROZEN: Range<u64> = 4_000..5_800;
 /// Marks a directory as one that a demonstration made, and the next may empty.
 const MARKER: &str = ".dz-recorder-demo";
 const PAGE: &str = "report.html";
@@ -66,7 +62,7 @@ impl Args {
             write_files(&mut publisher, &self.out)?;
         }
 
-        let (problems, mut out) = (told_problems(), super::stdout());
+        let (problems, mut out) = (told_problems(), crate::text::stdout());
         let archives = SITES.map(|site| completed(&self.out, site));
         let inputs = Inputs(dz_query::Inputs::at(archives.to_vec()));
         let survey = Survey::of(&inputs, &Scope::ALL, &problems)?;
@@ -143,12 +139,6 @@ fn prepare(out: &Path) -> anyhow::Result<()> {
 }
 
 /// Whether this falls in `range` of the publisher's first era.
-fn is_among(datagram: &Datagram<'_>, range: &Range<u64>) -> bool {
-    datagram
-        .sequenced()
-        .is_some_and(|(_, header)| header.reset_count() == 0 && range.contains(&header.sequence()))
-}
-
 fn write_files(publisher: &mut Publisher, out: &Path) -> anyhow::Result<()> {
     let open = |site| {
         ArchiveWriter::new(

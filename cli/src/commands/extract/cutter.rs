@@ -9,8 +9,16 @@ use dz_storage::{Decoder, Packet, PacketObserver, Recording, Window};
 use dz_wire::packet::{BLANK_ETHERNET, HEADERS_LEN, Inspection, Ipv4, Link, Udp};
 use dz_wire::{Datagram, Flaw, Flow, Loss, Note};
 
-use super::Args;
 use super::selection::{Matcher, Selection};
+use crate::commands::inputs::Inputs;
+
+/// What is asked of every recording.
+pub struct Request<'a> {
+    pub inputs: &'a Inputs,
+    pub window: Window,
+    pub selection: &'a Selection,
+    pub merging: bool,
+}
 
 pub enum Item {
     /// With where its frame is in the batch.
@@ -42,23 +50,27 @@ struct Picker<'a> {
     merging: bool,
     /// Of the latest packet that was read.
     now_ns: u64,
-    /// Losses that are open, and whether that has been written.
-    open: Vec<(Note, bool)>,
+    open: Vec<OpenLoss>,
+}
+
+struct OpenLoss {
+    note: Note,
+    is_written: bool,
 }
 
 impl<'a, 'b> Cutter<'a, 'b> {
     /// Returns how many packets were no feed's.
     pub fn read(
-        args: &'a Args,
+        request: &Request<'a>,
         recording: &Recording,
         problems: &Problems,
         outlet: &'a mut Outlet<'b, Item>,
     ) -> anyhow::Result<u64> {
-        let (window, selection, merging) = (args.narrowing.window(), &args.selection, args.merge);
+        let Request { inputs, window, selection, merging } = *request;
         let matcher = selection.matcher()?;
         let mut cutter = Self {
             outlet,
-            decoder: args.inputs.decoder(recording),
+            decoder: inputs.decoder(recording),
             picker: Picker { window, selection, matcher, merging, now_ns: 0, open: Vec::new() },
             keeps_packets: !merging && recording.only.is_none() && selection.words().count() == 0,
             strangers: 0,
@@ -69,7 +81,7 @@ impl<'a, 'b> Cutter<'a, 'b> {
             .partition(|loss| loss.from_ns < window.from_ns);
         earlier.into_iter().for_each(|loss| cutter.loss(loss));
         let files = recording.inputs.iter().filter(|it| it.overlaps(window));
-        args.inputs.read_these(recording, files, problems, |_, opened| {
+        inputs.read_these(recording, files, problems, |_, opened| {
             opened.unrecorded.into_iter().for_each(|loss| cutter.loss(loss));
             while opened.file.poll_packets(&mut cutter)? == Flow::More {
                 cutter.outlet.pass()?;
@@ -173,7 +185,7 @@ impl Picker<'_> {
 
     /// An opening waits for a packet that is kept, since its loss may end before the window.
     fn write_open(&mut self, batch: &mut Batch<Item>) {
-        for (note, is_written) in &mut self.open {
+        for OpenLoss { note, is_written } in &mut self.open {
             if !std::mem::replace(is_written, true) {
                 batch.items.push((self.now_ns, Item::Note((*note).into())));
             }
@@ -181,17 +193,18 @@ impl Picker<'_> {
     }
 
     fn note(&mut self, batch: &mut Batch<Item>, note: &Note) {
-        let opened = self.open.iter().position(|(it, _)| it.key() == note.key());
+        let opened = self.open.iter().position(|it| it.note.key() == note.key());
         let is_kept = match note {
             _ if self.merging => false,
             Note::Opens { .. } => {
-                return self.open.extend(opened.is_none().then_some((*note, false)));
+                let loss = OpenLoss { note: *note, is_written: false };
+                return self.open.extend(opened.is_none().then_some(loss));
             }
             // An excerpt proves no absence, so it has no use for these.
             Note::Watched { .. } => false,
             Note::Doubt { at_ns } | Note::Unreadable { at_ns, .. } => self.window.contains(*at_ns),
             Note::Loss { loss, .. } => {
-                let was_written = opened.is_some_and(|at| self.open.swap_remove(at).1);
+                let was_written = opened.is_some_and(|at| self.open.swap_remove(at).is_written);
                 was_written || self.window.touches((loss.from_ns, loss.to_ns))
             }
         };

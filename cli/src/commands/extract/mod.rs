@@ -17,7 +17,7 @@ use dz_wire::{Section, StampKind};
 
 use super::inputs::{Inputs, Narrowing, exit_code, told_problems};
 use crate::text::{counted, plain, say};
-use cutter::{Cutter, Item};
+use cutter::{Cutter, Item, Request};
 use merging::Merging;
 use output::Output;
 use selection::Selection;
@@ -90,9 +90,15 @@ impl Args {
 
         let (mut packets, mut strangers, mut merged) = (0, 0, String::new());
         let made_by = self.description();
+        let request = Request {
+            inputs: &self.inputs,
+            window,
+            selection: &self.selection,
+            merging: self.merge,
+        };
         self.output.write(|out, format| {
             let read = |lane: usize, outlet: &mut Outlet<'_, _>| {
-                Cutter::read(&self, &recordings[lane], &problems, outlet)
+                Cutter::read(&request, &recordings[lane], &problems, outlet)
             };
             let members: Vec<_> = recordings.iter().map(member).collect();
             let writer = if self.merge {

@@ -46,7 +46,7 @@ impl Args {
         if survey.recordings.is_empty() && !problems.list().is_empty() {
             return Ok(exit_code(&problems));
         }
-        let mut out = super::stdout();
+        let mut out = crate::text::stdout();
         if self.html.is_some() || !self.json {
             let report = Report::of(&survey, &self.narrowing, &problems)?;
             // The page comes first, so that a closed pipe does not cost it.

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use dz_query::venue::read_payloads;
 use dz_storage::venue::{Object, ReadError};
 
+use super::objects;
 use crate::commands::inputs::{exit_code, told_problems};
 use crate::text::plain;
 
@@ -26,8 +27,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let (problems, mut out) = (told_problems(), crate::commands::stdout());
-        for object in super::find(&self.paths, &problems).iter().flat_map(|it| &it.objects) {
+        let (problems, mut out) = (told_problems(), crate::text::stdout());
+        for object in objects::find(&self.paths, &problems).iter().flat_map(|it| &it.objects) {
             if let Err(error) = self.print(object, &mut out) {
                 problems.add(error.downcast::<ReadError>()?);
             }

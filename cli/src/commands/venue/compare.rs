@@ -10,6 +10,7 @@ use dz_analysis::venue::relower::{Archived, Comparison, Finding, Key, Outcome, R
 use dz_storage::{Context, Window, format_time};
 use dz_wire::{Flow, Source};
 
+use super::objects;
 use crate::commands::inputs::{Inputs, Narrowing, told_problems};
 use crate::text::{counted, number, plain, series, table};
 
@@ -58,7 +59,7 @@ impl Args {
             );
             Ok(())
         };
-        let venues = super::find(&self.venue, &problems);
+        let venues = objects::find(&self.venue, &problems);
         let mut archives =
             self.inputs.find_in(&self.narrowing.scope()?, Context::Sequences, &problems)?;
         is_sound()?;
@@ -94,7 +95,7 @@ impl Args {
     }
 
     fn print(&self, report: &Report) -> io::Result<()> {
-        let mut out = crate::commands::stdout();
+        let mut out = crate::text::stdout();
         if self.json {
             serde_json::to_writer_pretty(&mut out, report)?;
             writeln!(out)?;
@@ -178,7 +179,7 @@ fn write_prose(out: &mut impl Write, report: &Report) -> io::Result<()> {
         writeln!(
             out,
             "Refused by the adapter:\n{}",
-            super::refusal_table(&report.adapter_refusals)
+            objects::refusal_table(&report.adapter_refusals)
         )?;
     }
     Ok(())

@@ -2,20 +2,16 @@
 
 mod cat;
 mod compare;
+mod objects;
 mod record;
 #[cfg(feature = "rows")]
 mod rows;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use dz_analysis::venue::{Adapter, JsonLines, Refusals};
-use dz_query::Problems;
-use dz_storage::venue::{Found, Recording};
+use dz_analysis::venue::{Adapter, JsonLines};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::text::{number, table};
 
 /// Record, derive and compare what a venue said
 #[derive(clap::Parser)]
@@ -54,18 +50,4 @@ impl Args {
             Action::Cat(args) => args.run(),
         }
     }
-}
-
-fn find(paths: &[PathBuf], problems: &Problems) -> Vec<Recording> {
-    let Found { recordings, errors } = Found::at(paths);
-    errors.into_iter().for_each(|error| problems.add(error));
-    recordings
-}
-
-fn refusal_table(refusals: &Refusals) -> impl std::fmt::Display {
-    let rows = refusals
-        .0
-        .iter()
-        .map(|(why, (count, first))| [why.to_string(), number(*count), first.clone()]);
-    table(["reason", ">count", "the first"], rows)
 }

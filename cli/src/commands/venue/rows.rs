@@ -21,6 +21,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
+use super::objects;
 use crate::commands::inputs::{exit_code, told_problems};
 use crate::config::Document;
 use crate::config::destination::{ClickHouseConfig, Destination, FilesConfig, endpoint_problem};
@@ -117,7 +118,7 @@ impl DerivedTotals {
     }
 
     fn print(self) -> std::io::Result<()> {
-        let mut out = crate::commands::stdout();
+        let mut out = crate::text::stdout();
         writeln!(
             out,
             "Read {} in {}.",
@@ -129,7 +130,7 @@ impl DerivedTotals {
         });
         writeln!(out, "{}", table(["table", ">rows"], rows))?;
         if !self.unused.0.is_empty() {
-            writeln!(out, "Not used:\n{}", super::refusal_table(&self.unused))?;
+            writeln!(out, "Not used:\n{}", objects::refusal_table(&self.unused))?;
         }
         out.flush()
     }
@@ -146,7 +147,7 @@ impl Args {
             Poster { sink: &*sink, blocks: RefCell::default(), failure: RefCell::default() };
         let post = |blocks| poster.add(blocks, sink.batching().min_rows);
         let mut state: BTreeMap<String, Progress<A>> = self.read_state()?;
-        for Recording { header, objects } in super::find(&self.paths, &problems) {
+        for Recording { header, objects } in objects::find(&self.paths, &problems) {
             // Two observations can have one recorder.
             let recorder = format!("{:?}{:?}", header.recorder, header.observation);
             let names =

@@ -7,6 +7,7 @@ use dz_wire::{Datagram, Note, Observer, Source};
 use maud::{Markup, html};
 use rayon::prelude::*;
 
+use super::table::rows;
 use crate::commands::conformance::{Judged, is_foreign};
 use crate::commands::inputs::Inputs;
 use crate::commands::report::account::Report;
@@ -68,7 +69,7 @@ impl Report<'_> {
                 @if judged.refused > 0 { " Past the limit on instances, " (counted(judged.refused, "datagram")) " went unjudged." }
                 " " code { "dz-recorder conformance" } " gives every rule."
             }
-            @if !table.rows.is_empty() { (super::rows(&table, &table.rows)) }
+            @if !table.rows.is_empty() { (rows(&table, &table.rows)) }
         } } })
     }
 }

@@ -5,6 +5,7 @@
 mod axis;
 mod conformance;
 mod plot;
+mod table;
 mod timeline;
 
 use std::io::Read;
@@ -17,14 +18,11 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use rayon::prelude::*;
 
 use super::account::{Finding, Report};
-use super::tables::Table;
 use crate::commands::inputs::{Inputs, replace_file};
 use crate::text::{counted, number, plain};
+use table::{UNFOLDED_MAX, chip, folded, grid, section};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
-/// A longer table starts folded.
-const UNFOLDED_MAX: usize = 16;
-
 /// An earlier page may be replaced. Anything else is most likely an input, given by mistake.
 pub fn check_path(path: &Path) -> anyhow::Result<()> {
     let mut start = Vec::new();
@@ -135,53 +133,4 @@ impl Report<'_> {
 fn sentence(clause: &str) -> String {
     let mut letters = clause.chars();
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']).collect()
-}
-
-fn chip(verdict: &str) -> Markup {
-    html! { span class={ "chip " (verdict) } { (verdict) } }
-}
-
-fn grid(headings: &[&str], body: Markup) -> Markup {
-    html! {
-        div.scroll { table {
-            thead { tr { @for it in headings {
-                th.number[it.starts_with('>')] { (it.trim_start_matches('>')) }
-            } } }
-            tbody { (body) }
-        } }
-    }
-}
-
-fn folded(rows: usize, table: Markup) -> Markup {
-    match rows {
-        ..=UNFOLDED_MAX => table,
-        _ => html! { details { summary { "Show " (counted(rows as u64, "row")) } (table) } },
-    }
-}
-
-fn rows(table: &Table, rows: &[Vec<String>]) -> Markup {
-    let body = html! {
-        @for row in rows { tr { @for (cell, heading) in row.iter().zip(&table.headings) {
-            @if *heading == "verdict" {
-                td { (chip(cell)) }
-            } @else {
-                td.number[heading.starts_with('>')].words[cell.len() > 40]
-                    data-label=(heading.trim_start_matches('>')) { (plain(cell)) }
-            }
-        } } }
-    };
-    grid(&table.headings, body)
-}
-
-fn section(table: &Table) -> Markup {
-    let (first, rest) = table.rows.split_at(table.rows.len().min(UNFOLDED_MAX));
-    html! {
-        @if !first.is_empty() { section {
-            h2 { (table.caption(table.rows.len())) }
-            (rows(table, first))
-            @if !rest.is_empty() {
-                details { summary { "Show " (rest.len()) " more" } (rows(table, rest)) }
-            }
-        } }
-    }
 }

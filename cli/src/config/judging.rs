@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use dz_analysis::conformance::Options;
 
-use crate::config::read_text;
+use super::document::read_text;
+use super::units::Interval;
 
 /// Durations are nanoseconds, and 0 is the same as none.
 #[derive(clap::Args, Default)]
@@ -32,7 +33,7 @@ pub struct Judging {
 }
 
 fn nanoseconds(text: &str) -> Result<u64, String> {
-    text.parse().map(|crate::config::Interval(ns)| ns)
+    text.parse().map(|Interval(ns)| ns)
 }
 
 impl Judging {
