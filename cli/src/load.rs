@@ -82,7 +82,7 @@ impl Cli {
         }
         if self.check {
             let sink = destination.sink()?;
-            let (answer, mut out) = (sink.check()?, crate::commands::stdout());
+            let (answer, mut out) = (sink.check()?, crate::text::stdout());
             sink.check_tables(if judges { CONFORMANCE_TABLES } else { &[] })?;
             summary
                 .iter()

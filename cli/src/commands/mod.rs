@@ -24,9 +24,6 @@ use std::process::ExitCode;
 
 use clap::CommandFactory;
 
-#[cfg(feature = "rows")]
-pub use crate::{config::judging::Judging, text::stdout};
-
 /// Records DoubleZero Edge multicast feeds, and says whose fault a loss was.
 #[derive(clap::Parser)]
 #[command(

@@ -15,8 +15,9 @@ use dz_wire::Feed;
 use serde::Deserialize;
 
 use super::destination::{ClickHouseConfig, Destination, FilesConfig, SECONDS_MAX};
-use super::{Document, Interval};
-use crate::commands::Judging;
+use super::document::Document;
+use super::judging::Judging;
+use super::units::Interval;
 use crate::logging::LogConfig;
 
 #[derive(Debug, Deserialize)]
