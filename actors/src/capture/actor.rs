@@ -1,13 +1,14 @@
 //! The capture actor: one pinned executor that turns its taps and tends their outputs.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use dz_runtime::Context;
 use dz_runtime::executor::{self, Readable};
 use futures_lite::future;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::sink::{Drained, Now, Sink};
 use super::tap::Tap;
@@ -20,6 +21,7 @@ const GRACE: Duration = Duration::from_millis(50);
 /// Bytes a second that a pause must leave room for: 100 Gbit/s.
 const LINE_RATE: f64 = 12.5e9;
 const PAUSE_MAX: Duration = Duration::from_millis(4);
+const BACKSTOP_EVERY: Duration = Duration::from_millis(500);
 
 /// A sink with I/O of its own, which the actor drives.
 pub(crate) trait Output: Sink {
@@ -91,12 +93,36 @@ impl<O: Output> Pipe<'_, O> {
     }
 }
 
+/// A timer of the kernel's that ends any wait. On a starved CPU, glommio has been seen to sleep
+/// through its own timer and never wake.
+struct Backstop {
+    /// First, so that it is dropped before the descriptor closes.
+    expiry: Readable,
+    timer: TimerFd,
+}
+
+impl Backstop {
+    fn new() -> io::Result<Self> {
+        let flags = TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC;
+        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)?;
+        timer.set(Expiration::Interval(BACKSTOP_EVERY.into()), TimerSetTimeFlags::empty())?;
+        Ok(Self { expiry: Readable::new(&timer.as_fd())?, timer })
+    }
+
+    async fn expired(&mut self) {
+        future::poll_fn(|context| self.expiry.poll(context)).await;
+        // Reading clears it, and fails only if it is clear already.
+        let _ = self.timer.wait();
+    }
+}
+
 async fn turn_pipes<O: Output>(
     mut pipes: Vec<Pipe<'_, O>>,
     pause: Duration,
     context: &Context,
 ) -> io::Result<()> {
     let mut states = vec![Drained::Empty; pipes.len()];
+    let mut backstop = Backstop::new()?;
     let (mut stop_at, mut packets, mut active_at) = (None, 0, None::<Instant>);
     loop {
         context.fault_point();
@@ -124,7 +150,7 @@ async fn turn_pipes<O: Output>(
             let flowing =
                 active_at.replace(now.instant).is_some_and(|at| now.instant - at < 3 * pause);
             if flowing && pause >= Duration::from_millis(1) {
-                executor::sleep(pause).await;
+                executor::within(pause, backstop.expired()).await;
                 continue;
             }
         }
@@ -143,6 +169,6 @@ async fn turn_pipes<O: Output>(
             let ready = pipes.filter_map(|(pipe, state)| pipe.poll(*state, context).then_some(()));
             if ready.count() > 0 { Poll::Ready(()) } else { Poll::Pending }
         });
-        executor::within(tick, ready).await;
+        executor::within(tick, future::or(ready, backstop.expired())).await;
     }
 }
