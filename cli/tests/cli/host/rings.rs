@@ -95,6 +95,7 @@ fn an_mtu_that_is_too_low_names_rx_dropped() {
 }
 
 #[test]
+#[ignore = "every namespace shares a CPU's backlog, so scripts/test runs it alone"]
 fn a_backlog_that_overflows_blames_nobody() {
     let cpus = dz_runtime::cpus::allowed().unwrap();
     let Some(()) = (if cpus.len() < 2 { skip("two CPUs") } else { Some(()) }) else { return };
