@@ -172,8 +172,8 @@ fn steps(load: &Load, feed: &str, objects: &[Arc<Object>]) -> VecDeque<Step> {
     load.skip(Skip::AlreadyLoaded, skipped.loaded as u64);
     // A silent feed's empty objects keep coming, and fill nothing.
     let newest = objects.iter().map(|it| it.manifest()).rfind(|it| it.datagram_count > 0);
-    let has_ended = load.settings.poll_interval.is_none()
-        || newest.is_none_or(|it| is_overdue(it, wall_ns()));
+    let has_ended =
+        load.settings.poll_interval.is_none() || newest.is_none_or(|it| is_overdue(it, wall_ns()));
     let steps = objects[skipped.objects..].iter().cloned().map(Step::Object);
     steps.chain(has_ended.then_some(Step::Tail)).collect()
 }

@@ -9,6 +9,7 @@ mod feed;
 mod ingress;
 mod meters;
 mod outage;
+mod rounds;
 mod shortfall;
 
 use std::io;
@@ -30,6 +31,7 @@ use feed::FeedWatch;
 use ingress::{Ingress, Search};
 use meters::{Meters, Turn, When};
 use outage::{Down, Looks};
+use rounds::Rounds;
 
 const READ_EVERY: Duration = Duration::from_millis(100);
 /// However often devices change. It is also time enough for a queue in the host to drain.
@@ -53,6 +55,7 @@ struct DeviceWatch {
     /// As last seen, while the device was there.
     ingress: Option<Ingress>,
     meters: Option<Meters>,
+    rounds: Rounds,
 }
 
 /// One round of readings.
@@ -75,8 +78,8 @@ impl HostWatch {
                 shares_a_device(&it.settings[0], &link.feed) && it.feeds.len() < counting::FEEDS_MAX
             };
             let at = devices.iter().position(has_room).unwrap_or_else(|| {
-                let (settings, feeds, ingress, meters) = Default::default();
-                devices.push(DeviceWatch { settings, feeds, ingress, meters });
+                let (settings, feeds, ingress, meters, rounds) = Default::default();
+                devices.push(DeviceWatch { settings, feeds, ingress, meters, rounds });
                 devices.len() - 1
             });
             devices[at].settings.push(link.feed.clone());
@@ -170,7 +173,10 @@ impl DeviceWatch {
             return self.start(netlink, mode, ingress);
         };
         let except = unwatched(netlink, &ingress, meters.lacking)?;
-        for (feed, reading) in self.feeds.iter_mut().zip(meters.read(&ingress, previous, at)?) {
+        let readings = meters.read(&ingress, previous, at)?;
+        self.rounds.add(at.now_ns, wall_ns());
+        for (feed, mut reading) in self.feeds.iter_mut().zip(readings) {
+            reading.losses.iter_mut().for_each(|loss| self.rounds.extend(loss));
             feed.take(reading, except, at.now_ns);
         }
         self.ingress = Some(ingress);
