@@ -12,21 +12,12 @@ use dz_wire::{ChannelInstance, SECOND};
 use foldhash::HashMap;
 use foldhash::quality::FixedState;
 
-use crate::loss::Findings;
-use crate::overruns::{OverrunClaims, Rivals};
+use crate::overruns::Rivals;
 
 /// How far apart two sites' clocks may be.
 pub const CLOCK_SLACK_NS: u64 = 60 * SECOND;
 const DAY_NS: u64 = 86_400 * SECOND;
 const REACH_BUCKETS: usize = 32;
-
-/// All that one recorder found, over any number of feeds.
-#[derive(Clone, Debug, Default)]
-pub struct Vantage {
-    pub site: Arc<str>,
-    pub recorder: Arc<str>,
-    pub findings: Findings,
-}
 
 /// A gap, or a stretch of one over which the evidence is the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -266,29 +257,6 @@ impl<'a> Comparison<'a> {
             pieces[first..].iter_mut().for_each(|piece| piece.reason = Reason::InterfaceDrops);
         }
     }
-}
-
-/// Every vantage's gaps, in order, split wherever the verdict changes.
-pub fn compare(vantages: &[Vantage]) -> Vec<Piece<'_>> {
-    let mut sites = Sites::new(vantages.iter().map(|it| it.site.clone()).collect());
-    let mut claims = OverrunClaims::default();
-    for (vantage, Vantage { findings, .. }) in vantages.iter().enumerate() {
-        for row in &findings.coverage {
-            sites.record(vantage, (row.instance(), row.group_addr), row.start_ts.0);
-        }
-        findings.gaps.iter().for_each(|gap| claims.add(vantage, gap));
-    }
-    sites.rivals = Rivals::from_iter([claims]);
-    let mut pieces = Vec::new();
-    for (vantage, Vantage { findings: Findings { gaps, .. }, .. }) in vantages.iter().enumerate() {
-        let mut comparison = Comparison::new(&sites, vantage, gaps);
-        for (other, Vantage { findings, .. }) in vantages.iter().enumerate() {
-            comparison.add_runs(other, &findings.runs);
-            comparison.add_gaps(other, &findings.gaps);
-        }
-        gaps.iter().enumerate().for_each(|(index, gap)| comparison.rule(index, gap, &mut pieces));
-    }
-    pieces
 }
 
 fn split<'a>(

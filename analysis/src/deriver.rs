@@ -153,6 +153,7 @@ fn emit_findings(findings: &mut Findings, origin: &Origin, emit: &mut impl FnMut
     drain(&mut findings.runs, origin, emit);
     drain(&mut findings.gaps, origin, emit);
     drain(&mut findings.coverage, origin, emit);
+    drain(&mut findings.listening, origin, emit);
 }
 
 impl<F: FnMut(&Rows)> Deriving<'_, F> {
@@ -172,10 +173,11 @@ impl<F: FnMut(&Rows)> Deriving<'_, F> {
     /// Emits the rest of the object's rows.
     pub fn close(mut self) -> Refusals {
         self.flush();
+        self.deriver.loss.close();
+        self.deriver.place(&mut self.rows);
         let Deriver { loss, market, origin, .. } = self.deriver;
         market.iter_mut().for_each(|(_, market)| market.close(&mut self.rows));
         self.rows.flush();
-        loss.close();
         emit_findings(&mut loss.findings, origin, &mut self.rows.emit);
         self.rows.refusals
     }

@@ -19,6 +19,7 @@
 pub mod conformance;
 pub mod cross_site;
 mod deriver;
+pub mod edges;
 pub mod incident;
 pub mod loss;
 pub mod market;

@@ -1,8 +1,7 @@
 //! The signals of a long-running process.
 
 use std::io;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
@@ -18,19 +17,18 @@ pub struct Signals(mpsc::Receiver<Request>);
 impl Signals {
     /// From here on the first signal to stop is a request, and the second exits with 130.
     pub fn listen() -> io::Result<Self> {
-        let stopping = Arc::new(AtomicBool::new(false));
-        for signal in [SIGINT, SIGTERM, SIGHUP] {
-            signal_hook::flag::register_conditional_shutdown(signal, 130, stopping.clone())?;
-            signal_hook::flag::register(signal, stopping.clone())?;
-        }
         // Past a file size limit, a write should fail like any other rather than kill.
         let mut signals =
             signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGXFSZ])?;
         let (sender, requests) = mpsc::channel();
         std::thread::Builder::new().name("signals".into()).spawn(move || {
+            let mut is_stopping = false;
             for signal in signals.forever().filter(|signal| *signal != SIGXFSZ) {
-                let _ =
-                    sender.send(if signal == SIGUSR1 { Request::Rotate } else { Request::Stop });
+                let request = if signal == SIGUSR1 { Request::Rotate } else { Request::Stop };
+                if request == Request::Stop && std::mem::replace(&mut is_stopping, true) {
+                    signal_hook::low_level::exit(130);
+                }
+                let _ = sender.send(request);
             }
         })?;
         Ok(Self(requests))

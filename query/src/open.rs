@@ -44,6 +44,8 @@ pub fn open(
     };
     let (feed, drop_scope) = (feed.map(Into::into), section.drop_scope);
     let (chain, watches_host) = (input.chain(), section.watches_host);
-    let opening = Opening { feed, chain, complete, drop_scope, watches_host };
+    let span_ns = manifest.as_ref().map(|it| (it.start_ns, it.end_ns));
+    let joined = origin.roles_joined.clone();
+    let opening = Opening { feed, chain, complete, drop_scope, watches_host, span_ns, joined };
     Ok(Opened { file: CaptureFile::open(path)?, opening, origin, unrecorded: None })
 }

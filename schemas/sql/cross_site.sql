@@ -199,10 +199,16 @@ SELECT g.site AS site, g.recorder AS recorder, g.env AS env, g.feed AS feed, g.p
     multiIf(p.ruling = 'held_elsewhere', 'path', p.ruling = 'missed_everywhere', 'publisher',
         p.ruling = 'interface_drops', 'unverifiable', toString(g.verdict)) AS verdict,
     p.ruling AS reason, p.withholding_sites AS withholding_sites, g.missing_from AS gap_from,
-    g.host_evidence AS host_evidence
+    g.host_evidence AS host_evidence, toUInt8(0) AS at_edge
 FROM recorder.gap_keyed AS g
 INNER JOIN pieces AS p ON g.gap_id = p.gap_id
-LEFT JOIN recorder.gap_sent_elsewhere AS s ON g.gap_id = s.gap_id;
+LEFT JOIN recorder.gap_sent_elsewhere AS s ON g.gap_id = s.gap_id
+UNION ALL
+SELECT site, recorder, env, feed, port_role, group_addr, source_addr, channel_id, dst_port, reset_count,
+    0, before_ts, 0, missing_from, missing_to, missing_count, missing_count, before_ts, after_ts, 0, '',
+    if(reason = 'blind', 0, missing_count), NULL, NULL, '', missing_count, 1, missing_count, 0, 0, 0, 0,
+    seen_at, 1, NULL, NULL, verdict, reason, [], missing_from, '', 1
+FROM recorder.sequence_edge_gap;
 
 -- The statements about each gap, summed up.
 CREATE VIEW recorder.gap_cross_site_evidence AS

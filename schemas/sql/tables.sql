@@ -226,6 +226,8 @@ CREATE TABLE IF NOT EXISTS `recorder`.sequence_run (
     last_send_ts DateTime64(9),
     object_key String,
     derivation LowCardinality(String) DEFAULT 'archive',
+    shared_counter UInt8,
+    waypoints Array(Tuple(UInt64, UInt64)),
     loaded_ts DateTime64(9) DEFAULT now64(9),
     retracted UInt8 DEFAULT 0
 )
@@ -315,6 +317,24 @@ CREATE TABLE IF NOT EXISTS `recorder`.segment_coverage (
 ENGINE = ReplacingMergeTree(loaded_ts, retracted)
 PARTITION BY toYYYYMMDD(start_ts)
 ORDER BY (source_addr, channel_id, dst_port, segment_seq, site, recorder, start_ts, feed, group_addr);
+
+CREATE TABLE IF NOT EXISTS `recorder`.listening (
+    site LowCardinality(String),
+    recorder LowCardinality(String),
+    env LowCardinality(String),
+    feed LowCardinality(String),
+    state LowCardinality(String),
+    from_ts DateTime64(9),
+    to_ts DateTime64(9),
+    ports Array(Tuple(String, IPv4, UInt16)),
+    object_key String,
+    derivation LowCardinality(String) DEFAULT 'archive',
+    loaded_ts DateTime64(9) DEFAULT now64(9),
+    retracted UInt8 DEFAULT 0
+)
+ENGINE = ReplacingMergeTree(loaded_ts, retracted)
+PARTITION BY toYYYYMMDD(to_ts)
+ORDER BY (site, recorder, feed, to_ts, from_ts, state);
 
 CREATE TABLE IF NOT EXISTS `recorder`.conformance_finding (
     run_ts DateTime64(9),

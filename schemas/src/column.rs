@@ -173,6 +173,7 @@ texts! {
     StampKind: Type::Label, it => it.into();
     Option<DropScope>: Type::Label, it => it.map_or("", Into::into);
     crate::Derivation: Type::Label, it => it.into();
+    crate::Listened: Type::Label, it => it.name();
     crate::Reason: Type::Label, it => it.into();
     crate::Uncertainty: Type::Label, it => it.into();
     crate::Verdict: Type::Label, it => it.into();
@@ -234,6 +235,19 @@ impl Field for Vec<(PortRole, Ipv4Addr, u16)> {
             role.push(&mut column.fields[0]);
             group.push(&mut column.fields[1]);
             port.push(&mut column.fields[2]);
+        }
+    }
+}
+
+impl Field for Vec<crate::Waypoint> {
+    const TYPE: Type = Type::List(&[("seq", u64::TYPE), ("send_ns", u64::TYPE)]);
+
+    fn push(&self, column: &mut Column) {
+        column.numbers.push(self.len() as u64);
+        column.fields.resize_with(2, Default::default);
+        for waypoint in self {
+            waypoint.seq.push(&mut column.fields[0]);
+            waypoint.send_ts.push(&mut column.fields[1]);
         }
     }
 }

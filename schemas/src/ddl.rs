@@ -7,9 +7,10 @@ use crate::{ColumnSpec, TABLES, Table, Type, Version};
 
 /// The column that marks a retraction. Reading with `FINAL` leaves such rows out.
 pub const RETRACTED: &str = "retracted";
-const VIEWS: [&str; 5] = [
+const VIEWS: [&str; 6] = [
     include_str!("../sql/conformance.sql"),
     include_str!("../sql/eras.sql"),
+    include_str!("../sql/edges.sql"),
     include_str!("../sql/cross_site.sql"),
     include_str!("../sql/races.sql"),
     include_str!("../sql/venue.sql"),
@@ -150,9 +151,13 @@ impl Target {
     /// All of a channel's or a venue's rows go to one shard, where those that share a key can meet.
     pub(crate) fn create_distributed(&self, table: &Table) -> Option<String> {
         let (cluster, stored) = (literal(self.cluster.as_ref()?), self.stored_name(table));
-        let shard = match table.columns.iter().any(|it| it.name == "source_addr") {
-            true => "source_addr, channel_id",
-            false => "observation, feed",
+        let has = |name| table.columns.iter().any(|it| it.name == name);
+        let shard = if has("source_addr") {
+            "source_addr, channel_id"
+        } else if has("observation") {
+            "observation, feed"
+        } else {
+            "site, feed"
         };
         Some(format!(
             "CREATE OR REPLACE TABLE {}{} AS {}\nENGINE = Distributed({cluster}, {}, '{stored}', cityHash64({shard}))",

@@ -17,10 +17,13 @@ pub use column::{Addr, Column, Field, Time, Type};
 pub use conformance::{FindingRow, JudgedRow};
 pub use market::{BookTopRow, EventRow, InstrumentRow, Uncertainty};
 pub use table::{ColumnSpec, Derivation, Origin, Row, Rows, Table, Version};
-pub use transport::{CoverageRow, DatagramRow, EraRow, GapRow, Reason, RunRow, Verdict};
+pub use transport::{
+    CoverageRow, DatagramRow, EraRow, GapRow, Listened, ListeningRow, Reason, RunRow, Verdict,
+    Waypoint,
+};
 pub use venue::{VenueBookTopRow, VenueObjectRow};
 
-/// Every table that rows are written to, in the order that they are posted. Coverage,
+/// Every table that rows are written to, in the order that they are posted. Coverage, listening,
 /// `conformance_judged` and `venue_object` each say that the object's rows before them are there.
 pub const TABLES: &[&Table] = &[
     InstrumentRow::TABLE,
@@ -31,6 +34,7 @@ pub const TABLES: &[&Table] = &[
     RunRow::TABLE,
     GapRow::TABLE,
     CoverageRow::TABLE,
+    ListeningRow::TABLE,
     FindingRow::TABLE,
     JudgedRow::TABLE,
     VenueBookTopRow::TABLE,
@@ -38,7 +42,7 @@ pub const TABLES: &[&Table] = &[
 ];
 
 /// Those that loading needs. A database that lacks only the others can still be loaded.
-pub const LOADED_TABLES: &[&Table] = TABLES.split_at(8).0;
+pub const LOADED_TABLES: &[&Table] = TABLES.split_at(9).0;
 
 /// Those that every derivation writes.
 pub const TRANSPORT_TABLES: &[&Table] = LOADED_TABLES.split_at(3).1;

@@ -196,6 +196,9 @@ impl From<StoredRows> for Rows {
                 _ if spec.nullable => None::<u64>.push_times(&mut column, times),
                 _ => 0_u64.push_times(&mut column, times),
             }
+            if let Type::List(fields) = spec.kind {
+                column.fields.resize_with(fields.len(), Column::default);
+            }
             columns.push(column);
         }
         Self { table, len, columns, retracted }

@@ -236,6 +236,57 @@ table! {
     last_send_ts: Time,
     object_key,
     derivation,
+    shared_counter: bool,
+    waypoints: Vec<Waypoint> = "About one for each second, by which part of the run is placed in time.",
+}
+
+/// A number whose send time is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waypoint {
+    pub seq: u64,
+    pub send_ts: Time,
+}
+
+/// What a vantage knows of a stretch of its time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Listened {
+    /// All that came then has its rows.
+    Listening,
+    /// It had just joined the group.
+    Joining,
+    /// Every drop in the host then is stated as a trouble.
+    Watched,
+    /// A datagram may have been lost at the vantage then.
+    Trouble(Reason),
+}
+
+impl Listened {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Listening => "listening",
+            Self::Joining => "joining",
+            Self::Watched => "watched",
+            Self::Trouble(reason) => reason.into(),
+        }
+    }
+}
+
+table! {
+    /// A stretch of a vantage's time. It lets numbers be missing where no arrival follows them.
+    #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+    ListeningRow in "listening"
+    by [site, recorder, feed, to_ts, from_ts, state]
+    on to_ts, Retractable, ttl None;
+    site,
+    recorder,
+    env,
+    feed: Arc<str>,
+    state: Listened,
+    from_ts: Time,
+    to_ts: Time,
+    ports: Vec<(PortRole, Ipv4Addr, u16)> = "Those that were joined, or heard.",
+    object_key,
+    derivation,
 }
 
 table! {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::era::Era;
 use crate::facts::{Arrivals, ChannelKey, Fact, Fit, Gap, Listener, Stream};
+use crate::held::around_restart;
 use crate::mark::Mark;
 use crate::series::{Series, Turn};
 
@@ -44,6 +45,13 @@ pub(crate) struct Channel {
     /// Rises when the numbers run on across a change of port, and falls when they go back.
     score: i8,
     pub latest: Latest,
+    /// The receive times of the runs that were passed over since all were last told, because their
+    /// series was not believed.
+    #[serde(default)]
+    pub untold_ns: Option<(u64, u64)>,
+    /// The send time at which a port last restarted in the same session.
+    #[serde(default)]
+    restarted_ns: Option<u64>,
 }
 
 /// One of a channel's series.
@@ -56,7 +64,8 @@ pub(crate) enum Counter {
 
 impl Channel {
     pub fn new(key: ChannelKey, feed: Arc<str>) -> Self {
-        Self { key, feed, ports: Vec::new(), joint: None, score: 0, latest: Latest::default() }
+        let (ports, joint, score, latest, untold_ns, restarted_ns) = Default::default();
+        Self { key, feed, ports, joint, score, latest, untold_ns, restarted_ns }
     }
 
     pub fn add_port(&mut self, number: u16, role: PortRole) -> usize {
@@ -69,8 +78,8 @@ impl Channel {
     }
 
     /// Weighs an arrival on another port than the latest.
-    pub fn changed_port(&mut self, port: usize, session: u64, mark: &Mark) {
-        let latest = self.latest;
+    pub fn changed_port(&mut self, port: usize, session: u64, mark: &Mark, to: &mut impl Listener) {
+        let (latest, was_shared) = (self.latest, self.is_shared());
         let is_current = |era: &&Era| era.session == session;
         let own = self.ports[port].series.eras.last().filter(is_current);
         let joint = self.joint.as_ref().and_then(|it| it.eras.last()).filter(is_current);
@@ -84,10 +93,28 @@ impl Channel {
             _ => -4,
         };
         self.score = (self.score + weight).clamp(2 * SEPARATE_FROM, 64);
+        if self.is_shared() != was_shared
+            && let Some((from_ns, to_ns)) = self.untold_ns.take()
+        {
+            to.fact(self.stream(Counter::Port(port)), &Fact::Unaccounted { from_ns, to_ns });
+        }
         match self.score {
             ..=SEPARATE_FROM => self.joint = None,
             0.. => drop(self.joint.get_or_insert_default()),
             _ => {}
+        }
+    }
+
+    /// Marks the newest hole of each port, if another port's highest number belongs in it.
+    pub fn cross_holes(&mut self) {
+        for other in 0..self.ports.len() {
+            let Some(&Era { session, high, .. }) = self.ports[other].series.eras.last() else {
+                continue;
+            };
+            let eras = self.ports.iter_mut().filter_map(|port| port.series.eras.last_mut());
+            let holes =
+                eras.filter(|era| era.session == session).filter_map(|it| it.holes.back_mut());
+            holes.for_each(|hole| hole.is_crossed |= hole.fits(&high));
         }
     }
 
@@ -148,9 +175,20 @@ impl Channel {
         Stream { channel: self.key, feed: &self.feed, port, role, shares_counter: self.is_shared() }
     }
 
-    /// Tells what came of a series' turn. Eras and placements are always the port's own, so that no
+    /// Lets `step` change a series, and tells what came of it. Eras and placements are always the port's own, so that no
     /// datagram passes for a copy of another port's. Returns how far out of order anything was.
-    pub fn tell(&mut self, counter: Counter, turn: &mut Turn, to: &mut impl Listener) -> u64 {
+    pub fn step(
+        &mut self,
+        counter: Counter,
+        turn: &mut Turn,
+        to: &mut impl Listener,
+        step: impl FnOnce(&mut Series, &mut Turn),
+    ) -> u64 {
+        turn.restarted_ns = self.restarted_ns;
+        step(self.series_mut(counter), turn);
+        if counter != Counter::Joint {
+            self.restarted_ns = turn.restarted_ns;
+        }
         let is_believed = self.believes(counter);
         for fact in turn.facts.drain(..) {
             if let (Fact::Placed(placement), Counter::Port(at)) = (&fact, counter) {
@@ -163,12 +201,19 @@ impl Channel {
                 }
             }
             let is_told = match fact {
-                Fact::Held { .. } => is_believed,
+                Fact::Held { .. } | Fact::Unaccounted { .. } => is_believed,
                 _ => counter != Counter::Joint,
             };
             if is_told {
                 to.fact(self.stream(counter), &fact);
             }
+        }
+        let ambiguity = &self.series(counter).ambiguity;
+        let is_ambiguous =
+            ambiguity.has_rival(turn.now_ns) || ambiguity.repeats_times(turn.now_ns, turn.now_ns);
+        if is_believed && is_ambiguous {
+            let fact = Fact::Unaccounted { from_ns: turn.now_ns, to_ns: turn.now_ns };
+            to.fact(self.stream(counter), &fact);
         }
         let disorder = std::mem::take(&mut turn.disorder);
         if is_believed { disorder } else { 0 }
@@ -176,10 +221,27 @@ impl Channel {
 
     /// Tells which numbers the era at `at` holds, up to its first open hole.
     pub fn tell_run(&mut self, counter: Counter, at: usize, to: &mut impl Listener) {
-        let era = &mut self.series_mut(counter).eras[at];
-        let (session, run) = (era.session, era.take_run());
-        if let Some((first, last)) = run.filter(|_| self.believes(counter)) {
-            to.fact(self.stream(counter), &Fact::Held { session, first, last });
+        let series = self.series_mut(counter);
+        let run = series.eras[at].take_run().map(|run| match run {
+            Fact::Held { first, last, .. }
+                if series.is_ambiguous(at, first.recv_ns, last.recv_ns) =>
+            {
+                Fact::Unaccounted {
+                    from_ns: first.recv_ns,
+                    to_ns: series.eras[at].high.recv_ns.max(last.recv_ns),
+                }
+            }
+            run => run,
+        });
+        match run {
+            Some(run) if self.believes(counter) => {
+                around_restart(run, self.restarted_ns, |fact| to.fact(self.stream(counter), fact))
+            }
+            Some(Fact::Held { first, last, .. }) => {
+                let (from_ns, to_ns) = self.untold_ns.unwrap_or((first.recv_ns, last.recv_ns));
+                self.untold_ns = Some((from_ns.min(first.recv_ns), to_ns.max(last.recv_ns)));
+            }
+            _ => {}
         }
     }
 
@@ -200,6 +262,10 @@ impl Channel {
             |it: &&Era| it.session == era.session && it.anchor.position >= era.anchor.position;
         let mut of_port = self.port(counter).series.eras.iter();
         let told = of_port.find(is_same).filter(|_| counter == Counter::Joint).unwrap_or(era);
+        let spans_restart =
+            hole.before.send_ns < self.restarted_ns && self.restarted_ns < hole.after.send_ns;
+        // A second publisher on one port also hides whether the ports share a counter.
+        let has_rival = self.ports.iter().any(|it| it.series.ambiguity.has_rival(hole.opened_ns));
         Some(Gap {
             hole,
             session: era.session,
@@ -207,7 +273,10 @@ impl Channel {
             era_anchor_ns: told.anchor.recv_ns,
             era_certain: era.certain,
             spanned: series.span(),
-            doubtful: self.score == SHARED_FROM - 1 || series.doubts(at, &hole),
+            doubtful: self.score == SHARED_FROM - 1
+                || spans_restart
+                || has_rival
+                || series.doubts(at, &hole),
             closed_early: false,
         })
     }

@@ -6,6 +6,7 @@ use crate::channel::{Channel, Counter};
 use crate::era::Era;
 use crate::facts::{Fact, Gap, Listener, OpenGap};
 use crate::limits::{ERAS_MAX, INSTANCES_MAX, is_due};
+use crate::series::Series;
 use crate::state::Engine;
 
 /// Past this many open gaps, the older half of each era's is closed early and marked.
@@ -112,10 +113,9 @@ impl Engine {
         let mut turn = self.turn();
         for channel in &mut self.channels {
             for counter in channel.counters() {
-                let it = channel.series_mut(counter);
+                let it = channel.series(counter);
                 if it.suspects_due(turn.now_ns) || (closing == Closing::All && it.has_suspects()) {
-                    it.settle(&mut turn);
-                    channel.tell(counter, &mut turn, to);
+                    channel.step(counter, &mut turn, to, Series::settle_all);
                 }
             }
         }
@@ -155,4 +155,5 @@ fn tell_runs(channel: &mut Channel, is_ready: impl Fn(&Era) -> bool, to: &mut im
             }
         }
     }
+    channel.untold_ns = None;
 }

@@ -1,8 +1,9 @@
 //! Takes each arrival to its channel, port and era.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use dz_wire::{Envelope, SECOND};
+use dz_wire::{Envelope, PortRole, SECOND};
 
 use crate::channel::{Channel, Counter, Latest};
 use crate::closing::Closing;
@@ -20,6 +21,11 @@ impl Engine {
     /// `feed` names the channels that it brings.
     pub fn open(&mut self, feed: Option<Arc<str>>) {
         (self.object, self.feed) = (self.object + 1, feed);
+    }
+
+    /// As given to [`Self::open`].
+    pub fn feed(&self) -> Option<&Arc<str>> {
+        self.feed.as_ref()
     }
 
     /// Whether an object has been opened.
@@ -65,7 +71,7 @@ impl Engine {
         }
         self.position += 1;
         let mark = Mark::of(envelope, self.position);
-        let port = self.latest_port(envelope).or_else(|| self.switch(*envelope))?;
+        let port = self.latest_port(envelope).or_else(|| self.switch(*envelope, to))?;
 
         let (channel, object) = (&mut self.channels[self.latest], self.object);
         channel.latest = Latest { port, seq: mark.end().saturating_sub(1), session };
@@ -120,13 +126,14 @@ impl Engine {
         let mut turn = self.turn();
         let channel = &mut self.channels[self.latest];
         for counter in counters.into_iter().flatten() {
-            channel.series_mut(counter).take(session, mark, &mut turn);
-            let disorder = channel.tell(counter, &mut turn, to);
+            let disorder =
+                channel.step(counter, &mut turn, to, |it, turn| it.take(session, mark, turn));
             if disorder > 0 {
                 let positions = self.reach.positions.max(2 * disorder);
                 self.reach = Reach { positions, at_ns: self.now_ns };
             }
         }
+        channel.cross_holes();
         let is_crowded = channel.ports.iter().any(|it| it.series.eras.len() > ERAS_MAX);
         (self.spare, self.unsettled, self.irregular) = (turn, true, self.irregular + 1);
         if self.irregular >= CHECK_AFTER || is_crowded {
@@ -135,7 +142,7 @@ impl Engine {
     }
 
     /// Makes the channel of `envelope` the latest, and returns the index of its port.
-    fn switch(&mut self, envelope: Envelope) -> Option<usize> {
+    fn switch(&mut self, envelope: Envelope, to: &mut impl Listener) -> Option<usize> {
         self.reindex();
         let address = (*envelope.source.ip(), envelope.destination, envelope.channel_id);
         let (at, port) = match self.index.get(&address) {
@@ -149,7 +156,7 @@ impl Engine {
         self.latest = at;
         let channel = &mut self.channels[at];
         if port != channel.latest.port {
-            channel.changed_port(port, envelope.session, &Mark::of(&envelope, self.position));
+            channel.changed_port(port, envelope.session, &Mark::of(&envelope, self.position), to);
         }
         Some(port)
     }
@@ -227,6 +234,13 @@ impl Engine {
     pub fn finish(&mut self, to: &mut impl Listener) {
         self.close_gaps(Closing::All, to);
         self.tell_runs(Closing::All, to);
+    }
+
+    /// The role, group and number of each instance's port.
+    pub fn ports(&self) -> impl Iterator<Item = (PortRole, Ipv4Addr, u16)> {
+        self.channels.iter().flat_map(|Channel { key, ports, .. }| {
+            ports.iter().map(|port| (port.role, key.group_addr, port.number))
+        })
     }
 
     /// The gaps that an arrival at `now_ns` could still fill.

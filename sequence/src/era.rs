@@ -6,9 +6,9 @@ use dz_wire::SECOND;
 use dz_wire::sequence::{JUMP_MAX, WINDOW};
 use serde::{Deserialize, Serialize};
 
-use crate::facts::Fit;
-use crate::limits::is_due;
-use crate::mark::{Hole, Mark};
+use crate::facts::{Fact, Fit};
+use crate::limits::{STAMPS_DISORDER_NS, is_due};
+use crate::mark::{Hole, Mark, Waypoint};
 
 /// Closed gaps that are remembered apart, to tell a late arrival from a duplicate.
 const CLOSED_MAX: usize = 8192;
@@ -16,10 +16,10 @@ const CLOSED_MAX: usize = 8192;
 const SHORT_HOLE_MAX: u64 = 8;
 /// A publisher's threads may stamp and number in different orders, but not this far apart.
 const DISORDER_MAX: u64 = 16;
-/// How far above its first number an era's second waypoint lies.
-const WAYPOINT_AFTER: u64 = 256;
-/// How long a second counter is feared after it was last heard.
-const RIVAL_KEPT_NS: u64 = 600 * SECOND;
+/// How far above its first number an era's early arrival lies.
+const EARLY_AFTER: u64 = 256;
+/// Past this many that have not been told, every other one goes.
+const WAYPOINTS_MAX: usize = 4096;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Era {
@@ -36,7 +36,10 @@ pub(crate) struct Era {
     pub high: Mark,
     /// An early arrival. Numbers below it that were sent after it are a restart's.
     #[serde(default)]
-    waypoint: Option<Mark>,
+    early: Option<Mark>,
+    /// In order of number.
+    #[serde(default)]
+    waypoints: VecDeque<Waypoint>,
     /// In order of number, which is also the order in which they fall due.
     pub holes: VecDeque<Hole>,
     /// Where the run that has not been told yet starts, and whether that arrival has been.
@@ -47,9 +50,9 @@ pub(crate) struct Era {
     /// Its numbers have run on from one source port to another.
     #[serde(default)]
     has_several_senders: bool,
-    /// When another source port last sent a number that this era had passed.
+    /// The latest arrival that filled a hole far below the highest number, and was sent after that.
     #[serde(default)]
-    rival_ns: Option<u64>,
+    went_on_at: Option<Mark>,
 }
 
 impl Era {
@@ -62,13 +65,14 @@ impl Era {
             certain,
             low: anchor,
             high: anchor,
-            waypoint: None,
+            early: None,
+            waypoints: VecDeque::new(),
             holes: VecDeque::new(),
             run_from: (anchor, false),
             listed_in: 0,
             closed: VecDeque::new(),
             has_several_senders: false,
-            rival_ns: None,
+            went_on_at: None,
         }
     }
 
@@ -81,14 +85,15 @@ impl Era {
     pub fn is_continued_by(&self, mark: &Mark) -> bool {
         self.high.end() == mark.seq
             && mark.seq < u64::MAX
-            && mark.send_ns >= self.low.send_ns
+            && mark.send_ns >= self.high.send_ns
+            && mark.recv_ns / SECOND == self.high.recv_ns / SECOND
             && (self.high.sender == mark.sender || self.has_several_senders)
-            && !self.wants_waypoint(mark)
+            && !self.wants_early(mark)
     }
 
     #[inline(always)]
-    pub fn wants_waypoint(&self, mark: &Mark) -> bool {
-        self.waypoint.is_none() && mark.seq.saturating_sub(self.anchor.seq) >= WAYPOINT_AFTER
+    pub fn wants_early(&self, mark: &Mark) -> bool {
+        self.early.is_none() && mark.seq.saturating_sub(self.anchor.seq) >= EARLY_AFTER
     }
 
     /// Also returns how many positions after the first higher number `mark` came. It may have been
@@ -98,15 +103,13 @@ impl Era {
         if mark.seq >= self.high.end() && mark.seq < u64::MAX || mark.end() > self.high.end() {
             let hole = Hole::between(self.high, mark, now_ns);
             self.has_several_senders |= is_other_sender && hole.is_none();
-            if self.wants_waypoint(&mark) {
-                self.waypoint = Some(self.high);
+            if self.wants_early(&mark) {
+                self.early = Some(self.high);
             }
             self.holes.extend(hole);
+            self.add_waypoints(&mark);
             self.high = mark;
             return (Fit::InOrder, 0);
-        }
-        if is_other_sender && mark.send_ns > self.high.send_ns {
-            self.rival_ns = Some(now_ns);
         }
         if mark.count == 0 {
             return (Fit::Duplicate, 0);
@@ -119,6 +122,11 @@ impl Era {
         let Some(oldest) = self.holes.get(first).copied().filter(|_| first < end) else {
             return (self.take_closed(&mark), 0);
         };
+        if mark.send_ns > self.high.send_ns
+            && self.high.seq.saturating_sub(mark.seq) >= DISORDER_MAX
+        {
+            self.went_on_at = Some(mark);
+        }
         if is_due(oldest.opened_ns, now_ns) {
             return (Fit::Late, 0);
         }
@@ -129,11 +137,28 @@ impl Era {
             let slots = (hole.slots.0.min(mark.position), hole.slots.1.max(mark.position));
             for (before, after) in [(mark, hole.after), (hole.before, mark)] {
                 if let Some(half) = Hole::between(before, after, hole.opened_ns) {
-                    self.holes.insert(at, Hole { slots, ..half });
+                    self.holes.insert(at, Hole { slots, is_crossed: hole.is_crossed, ..half });
                 }
             }
         }
         (Fit::Reordered, mark.position.saturating_sub(oldest.after.position))
+    }
+
+    fn add_waypoints(&mut self, next: &Mark) {
+        let Some((high_ns, next_ns)) = self.high.send_ns.zip(next.send_ns) else { return };
+        let has_stepped_back = next_ns.saturating_add(STAMPS_DISORDER_NS) < high_ns;
+        let is_new_second = next.recv_ns / SECOND != self.high.recv_ns / SECOND;
+        let has_paused = is_new_second && next_ns.saturating_sub(high_ns) >= SECOND / 4;
+        let is_known = self.waypoints.back().is_some_and(|it| it.seq == self.high.seq);
+        if (has_stepped_back || has_paused) && !is_known {
+            self.waypoints.push_back(Waypoint { seq: self.high.seq, send_ns: high_ns });
+        }
+        if has_stepped_back || is_new_second {
+            self.waypoints.push_back(Waypoint { seq: next.seq, send_ns: next_ns });
+        }
+        if self.waypoints.len() > WAYPOINTS_MAX {
+            self.waypoints = self.waypoints.iter().copied().step_by(2).collect();
+        }
     }
 
     fn take_lower(&mut self, mark: Mark, now_ns: u64) -> (Fit, u64) {
@@ -182,11 +207,15 @@ impl Era {
         Some(hole)
     }
 
-    /// The first and last arrival up to the first open hole, unless they have been taken.
-    pub fn take_run(&mut self) -> Option<(Mark, Mark)> {
+    /// What is held up to the first open hole, unless it has been taken.
+    pub fn take_run(&mut self) -> Option<Fact> {
         let last = self.holes.front().map_or(self.high, |hole| hole.before);
         let (first, is_taken) = std::mem::replace(&mut self.run_from, (last, true));
-        (last.end() > if is_taken { first.end() } else { first.seq }).then_some((first, last))
+        let passed = self.waypoints.partition_point(|it| it.seq <= last.seq);
+        let between = |it: &Waypoint| first.seq < it.seq && it.seq < last.seq;
+        let waypoints = self.waypoints.drain(..passed).filter(between).collect();
+        let is_new = last.end() > if is_taken { first.end() } else { first.seq };
+        is_new.then_some(Fact::Held { session: self.session, first, last, waypoints })
     }
 
     /// Whether the number after `hole` may be a stray, or another counter's, or the numbers in it
@@ -194,12 +223,17 @@ impl Era {
     pub fn doubts(&self, hole: &Hole) -> bool {
         let Hole { before, after, .. } = hole;
         let precedes_watch = after.seq <= self.anchor.seq && !self.certain;
-        let lower_went_on = before.position > after.position && before.send_ns > after.send_ns;
+        let is_newer = |lower: &Mark, upper: &Mark| {
+            lower.seq < upper.seq
+                && lower.position > upper.position
+                && lower.send_ns > upper.send_ns
+        };
+        let lower_went_on =
+            is_newer(before, after) || self.went_on_at.is_some_and(|it| is_newer(&it, before));
         let ends_on_a_jump = *after == self.high && hole.count() >= WINDOW;
         let changes_sender =
             before.has_other_sender(after) && (!self.has_several_senders || hole.count() >= WINDOW);
-        let has_rival = self.rival_ns.is_some_and(|at| hole.opened_ns.abs_diff(at) < RIVAL_KEPT_NS);
-        precedes_watch || lower_went_on || ends_on_a_jump || changes_sender || has_rival
+        hole.is_crossed || precedes_watch || lower_went_on || ends_on_a_jump || changes_sender
     }
 
     /// Whether `hole`, of another era of the same session, may be this era's doing.
@@ -221,16 +255,13 @@ impl Era {
     }
 
     pub fn has_clock(&self) -> bool {
-        self.low.send_ns < self.high.send_ns
+        self.low.send_ns != self.high.send_ns
     }
 
     /// Whether `mark` belongs in a short hole, by its send time as well as by its number.
     pub fn awaits(&self, mark: &Mark) -> bool {
         let at = self.holes.partition_point(|hole| hole.after.seq <= mark.seq);
-        self.holes.get(at).is_some_and(|hole @ Hole { before, after, .. }| {
-            let was_sent_within = (before.send_ns..after.send_ns).contains(&mark.send_ns);
-            before.end() <= mark.seq && was_sent_within && hole.count() <= SHORT_HOLE_MAX
-        })
+        self.holes.get(at).is_some_and(|hole| hole.fits(mark) && hole.count() <= SHORT_HOLE_MAX)
     }
 
     /// So far from the era's numbers that it is a broken number, not that much loss.
@@ -247,7 +278,8 @@ impl Era {
         let behind = high.seq.saturating_sub(mark.seq);
         let near_start = mark.seq <= high.seq / 2;
         if mark.send_ns > high.send_ns {
-            return near_start || behind >= DISORDER_MAX;
+            let later_ns = mark.send_ns.zip(high.send_ns).map_or(0, |(own, high)| own - high);
+            return near_start || behind >= DISORDER_MAX || later_ns > STAMPS_DISORDER_NS;
         }
         // A publisher with no usable clock shows a restart only by starting far back.
         if !self.has_clock() {
@@ -258,7 +290,7 @@ impl Era {
             mark.seq.saturating_add(DISORDER_MAX) <= it.seq && mark.send_ns > it.send_ns
         };
         is_sent_after(low)
-            || self.waypoint.as_ref().is_some_and(is_sent_after)
+            || self.early.as_ref().is_some_and(is_sent_after)
             || (mark.seq == low.seq && mark.send_ns != low.send_ns)
             || (mark.seq >= low.seq.saturating_add(DISORDER_MAX) && mark.send_ns < low.send_ns)
             || mark.seq.saturating_add(WINDOW) <= low.seq
@@ -279,6 +311,7 @@ impl Era {
     pub fn forget_stray(&mut self, mark: &Mark) -> Option<Mark> {
         let hole = self.made_by_stray(mark)?;
         self.holes.pop_back();
+        self.waypoints.retain(|it| it.seq <= hole.before.seq);
         self.high = hole.before;
         Some(hole.after)
     }

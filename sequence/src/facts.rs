@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dz_wire::PortRole;
 use serde::{Deserialize, Serialize};
 
-use crate::mark::{Hole, Mark};
+use crate::mark::{Hole, Mark, Waypoint};
 
 /// One publisher's channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -84,8 +84,15 @@ pub enum Fact {
         session: u64,
         first: Mark,
         last: Mark,
+        /// Of those between: the first of each second, and both sides of a pause or a step back.
+        waypoints: Vec<Waypoint>,
     },
     Gap(Gap),
+    /// Something arrived between these receive times that no [`Fact::Held`] may cover.
+    Unaccounted {
+        from_ns: u64,
+        to_ns: u64,
+    },
     Arrivals(Arrivals),
 }
 

@@ -38,11 +38,13 @@
 //! assert_eq!(missing.0, [(6, 8), (10, 11)]);
 //! ```
 
+mod ambiguity;
 mod channel;
 mod closing;
 mod engine;
 mod era;
 mod facts;
+mod held;
 mod limits;
 mod mark;
 mod reorder;
@@ -53,8 +55,8 @@ mod state;
 pub use facts::{
     Arrivals, ChannelKey, Fact, Fit, Gap, Listener, OpenGap, Placement, Placements, Stream, Taken,
 };
-pub use limits::{GAP_OPEN_NS, INSTANCES_MAX, REACH_KEPT_NS};
-pub use mark::{Hole, Mark};
+pub use limits::{GAP_OPEN_NS, INSTANCES_MAX, REACH_KEPT_NS, STAMPS_DISORDER_NS};
+pub use mark::{Hole, Mark, Waypoint};
 pub use reorder::{Numbering, Reorder, Resumed, StartWait, Step};
 pub use run::Run;
 pub use state::Engine;

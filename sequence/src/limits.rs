@@ -8,6 +8,8 @@ pub const GAP_OPEN_NS: u64 = 5 * SECOND;
 pub const INSTANCES_MAX: usize = 16_384;
 /// How long an arrival out of order keeps nearby losses suspect.
 pub const REACH_KEPT_NS: u64 = 600 * SECOND;
+/// A publisher's threads may stamp and number in different orders, but not this far apart.
+pub const STAMPS_DISORDER_NS: u64 = SECOND / 100;
 /// Of one channel.
 pub(crate) const PORTS_MAX: usize = 16;
 /// Eras of one series that wait for stragglers at once.

@@ -40,6 +40,13 @@ impl Mark {
     }
 }
 
+/// A number whose send time is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waypoint {
+    pub seq: u64,
+    pub send_ns: u64,
+}
+
 /// The numbers that are missing between two arrivals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hole {
@@ -50,12 +57,22 @@ pub struct Hole {
     pub slots: (u64, u64),
     /// On the engine's clock.
     pub opened_ns: u64,
+    /// Another port used one of its numbers meanwhile, so the two may share a counter.
+    #[serde(default)]
+    pub(crate) is_crossed: bool,
 }
 
 impl Hole {
     pub(crate) fn between(before: Mark, after: Mark, opened_ns: u64) -> Option<Self> {
         let slots = (before.position.min(after.position) + 1, before.position.max(after.position));
-        (after.seq > before.end()).then_some(Self { before, after, slots, opened_ns })
+        let hole = Self { before, after, slots, opened_ns, is_crossed: false };
+        (after.seq > before.end()).then_some(hole)
+    }
+
+    /// Whether `mark` belongs in it, by its send time as well as by its number.
+    pub(crate) fn fits(&self, mark: &Mark) -> bool {
+        (self.before.end()..self.after.seq).contains(&mark.seq)
+            && (self.before.send_ns..self.after.send_ns).contains(&mark.send_ns)
     }
 
     pub fn count(&self) -> u64 {

@@ -77,7 +77,7 @@ impl Engine {
         let mut eras = [Some(&mut own.series), channel.joint.as_mut()]
             .map(|series| series.map(|it| it.continued_by(session, &first, object)));
         let mut all = eras.iter().flatten();
-        if !all.all(|era| era.as_ref().is_some_and(|era| !era.wants_waypoint(&high))) {
+        if !all.all(|era| era.as_ref().is_some_and(|era| !era.wants_early(&high))) {
             return false;
         }
         eras.iter_mut().flatten().flatten().for_each(|era| era.high = high);

@@ -8,8 +8,10 @@ use std::collections::VecDeque;
 use dz_wire::sequence::{JUMP_MAX, WINDOW};
 use serde::{Deserialize, Serialize};
 
+use crate::ambiguity::Ambiguity;
 use crate::era::Era;
 use crate::facts::{Fact, Fit, Placement};
+use crate::held::held_alone;
 use crate::limits::{ERAS_MAX, is_due};
 use crate::mark::{Hole, Mark};
 
@@ -26,6 +28,8 @@ pub(crate) struct Turn {
     pub unwatched_slot: u64,
     /// That was long enough ago for a newcomer's first arrival to be its beginning.
     pub watched_long: bool,
+    /// The send time at which any of the channel's ports last restarted in the same session.
+    pub restarted_ns: Option<u64>,
     pub facts: Vec<Fact>,
     /// How many positions out of order anything was.
     pub disorder: u64,
@@ -52,6 +56,11 @@ pub(crate) struct Series {
     opened: u32,
     /// Arrivals in the newest era's session that may be a restart, and since when.
     suspects: (Vec<Mark>, u64),
+    /// A suspect that nothing followed in time. On a slow port the next may still bear it out.
+    #[serde(default)]
+    lone_suspect: Option<Mark>,
+    #[serde(default)]
+    pub ambiguity: Ambiguity,
 }
 
 impl Series {
@@ -67,22 +76,34 @@ impl Series {
     }
 
     pub fn take(&mut self, session: u64, mark: Mark, turn: &mut Turn) {
-        if self.suspects_due(turn.now_ns) {
+        let is_proved = |first| self.follows_restart(self.eras.len() - 1, first, turn);
+        if self.suspects_due(turn.now_ns) || self.suspects.0.first().is_some_and(is_proved) {
             self.settle(turn);
         }
+        if let Some(era) = self.eras.last().filter(|era| era.session == session) {
+            self.ambiguity.take(&mark, &era.high, turn.now_ns);
+        }
+        self.route(session, mark, turn);
+    }
+
+    fn route(&mut self, session: u64, mark: Mark, turn: &mut Turn) {
         if let Some(first) = self.suspects.0.first().copied() {
             let era = self.eras.last().expect("suspects follow an era");
             let same_session = era.session == session;
+            // A stray amid a restart must not pass for the old numbers resuming.
+            let resumes_within = if self.suspects.0.len() > 1 { WINDOW } else { JUMP_MAX };
             if mark.send_ns < first.send_ns && (!same_session || mark.send_ns <= era.high.send_ns) {
                 // A straggler, which says nothing about what followed it.
             } else if !same_session {
-                self.settle(turn);
-            } else if mark.seq.wrapping_sub(era.high.end()) < JUMP_MAX {
+                self.settle_all(turn);
+            } else if mark.seq.wrapping_sub(era.high.end()) < resumes_within {
                 let suspects = &self.suspects.0;
                 let reach = suspects.iter().map(Mark::end).max().unwrap_or(0);
-                if mark.seq.saturating_sub(reach) < suspects.len() as u64 {
+                // Old numbers that resume do so exactly, but for a loss just then.
+                let slack = if mark.seq == era.high.end() { suspects.len() as u64 } else { WINDOW };
+                if mark.seq.saturating_sub(reach) < slack {
                     // The new numbers have caught up with the old.
-                    self.settle(turn);
+                    self.settle_all(turn);
                 } else if mark.send_ns >= first.send_ns {
                     self.dismiss(turn);
                 }
@@ -93,14 +114,29 @@ impl Series {
         let home = self.home(session, &mark, turn.now_ns);
         let is_before_home = home.is_none_or(|at| mark.send_ns < self.eras[at].low.send_ns);
         if let Some(ended) = self.ended_home(session, &mark).filter(|_| is_before_home) {
-            turn.facts.push(Fact::Held { session, first: mark, last: mark });
+            turn.facts.push(held_alone(session, mark));
             return self.tell(&mark, ended.index, Fit::Late, turn);
         }
         match home {
+            Some(at) if !self.has_suspects() && self.follows_restart(at, &mark, turn) => {
+                if let Some(lone) =
+                    self.lone_suspect.take().filter(|it| it.position > self.eras[at].high.position)
+                {
+                    turn.facts.push(held_alone(session, lone));
+                }
+                self.open(session, mark, turn)
+            }
             Some(at) if !self.eras[at].is_contradicted_by(&mark) => self.place(at, mark, turn),
             Some(at) if at + 1 == self.eras.len() => self.suspect(mark, turn),
             _ => self.open(session, mark, turn),
         }
+    }
+
+    /// A publisher restarts all of its ports, though a quiet one's numbers may not show it.
+    fn follows_restart(&self, at: usize, mark: &Mark, turn: &Turn) -> bool {
+        at + 1 == self.eras.len()
+            && self.eras[at].high.send_ns < turn.restarted_ns
+            && turn.restarted_ns <= mark.send_ns
     }
 
     /// The era that an arrival belongs to, unless it opens one.
@@ -145,6 +181,9 @@ impl Series {
                 && mark.send_ns.zip(era.low.send_ns).is_some_and(|(own, low)| !is_due(own, low))
                 && !is_due(era.opened_ns, turn.now_ns)
         });
+        if let Some(era) = latest.filter(|_| !precedes) {
+            self.ambiguity.advances(&mark, &era.high);
+        }
         self.opened = self.opened.saturating_add(1);
         let certain = watched && !precedes;
         let mut era = Era::new(session, self.opened, mark, turn.now_ns, certain);
@@ -160,9 +199,13 @@ impl Series {
         if std::mem::replace(&mut era.listed_in, turn.object) != turn.object {
             turn.facts.push(Fact::Era { session, anchor: mark, certain, continuation: true });
         }
+        self.ambiguity.joins(&mark, &era.high, turn.now_ns);
+        if mark.seq >= era.high.end() {
+            self.ambiguity.advances(&mark, &era.high);
+        }
         let (fit, disorder) = era.take(mark, turn.now_ns);
         if fit == Fit::Late {
-            turn.facts.push(Fact::Held { session, first: mark, last: mark });
+            turn.facts.push(held_alone(session, mark));
         }
         turn.disorder = turn.disorder.max(disorder);
         self.tell(&mark, self.eras[at].index, fit, turn);
@@ -198,23 +241,46 @@ impl Series {
     }
 
     /// The old numbers have not resumed, so the suspects are a new era if they look like one.
-    pub fn settle(&mut self, turn: &mut Turn) {
+    fn settle(&mut self, turn: &mut Turn) {
         let suspects = std::mem::take(&mut self.suspects.0);
+        let follows_restart = self.follows_restart(self.eras.len() - 1, &suspects[0], turn);
         let era = self.eras.last_mut().expect("suspects follow an era");
         let rises = |pair: &&[Mark]| pair[1].seq.wrapping_sub(pair[0].end()) < WINDOW;
-        let rising = suspects.windows(2).filter(rises).count();
-        let is_series = rising > 0 && 2 * rising >= suspects.len() - 1;
+        let lone = self.lone_suspect.take().filter(|it| it.position > era.high.position);
+        let bears_out = lone.is_some_and(|lone| rises(&&[lone, suspects[0]][..]));
+        let rising = suspects.windows(2).filter(rises).count() + usize::from(bears_out);
+        let is_series = follows_restart || rising > 0 && 2 * rising >= suspects.len() - 1;
         let may_resume = is_series || suspects[0].send_ns > era.high.send_ns;
-        let mut rest = &suspects[..];
         if let Some(stray) = may_resume.then(|| era.forget_stray(&suspects[0])).flatten() {
-            let index = era.index;
+            let (session, index) = (era.session, era.index);
             self.tell(&stray, index, Fit::Stray, turn);
+            turn.facts.push(Fact::Unaccounted { from_ns: stray.recv_ns, to_ns: stray.recv_ns });
+            return suspects.iter().for_each(|mark| self.route(session, *mark, turn));
         } else if is_series {
             let session = era.session;
-            self.open(session, suspects[0], turn);
-            rest = &suspects[1..];
+            turn.restarted_ns =
+                if follows_restart { turn.restarted_ns } else { suspects[0].send_ns };
+            if let Some(lone) = lone.filter(|_| bears_out) {
+                turn.facts.push(held_alone(session, lone));
+            }
+            // A stray may have come just before the restart.
+            let first = suspects.windows(2).position(|it| rises(&it)).filter(|_| !bears_out);
+            let first =
+                first.filter(|_| self.eras[self.eras.len() - 1].is_wild(&suspects[0])).unwrap_or(0);
+            self.place_in_newest(&suspects[..first], turn);
+            self.open(session, suspects[first], turn);
+            // They may hold another restart.
+            return suspects[first + 1..].iter().for_each(|mark| self.route(session, *mark, turn));
+        } else {
+            self.lone_suspect = suspects.last().copied();
         }
-        self.place_in_newest(rest, turn);
+        self.place_in_newest(&suspects, turn);
+    }
+
+    pub fn settle_all(&mut self, turn: &mut Turn) {
+        while self.has_suspects() {
+            self.settle(turn);
+        }
     }
 
     fn dismiss(&mut self, turn: &mut Turn) {
@@ -228,9 +294,19 @@ impl Series {
             let era = &self.eras[newest];
             // Far below the first number, it would open a gap over all that came before the watch.
             if era.is_wild(mark) || mark.seq < era.low.seq && mark.send_ns > era.high.send_ns {
+                // It may be a late one from before the publisher's clock stepped back.
+                if !era.is_wild(mark) && self.ambiguity.repeats_times(mark.recv_ns, mark.recv_ns) {
+                    turn.facts.push(held_alone(era.session, *mark));
+                }
                 self.tell(mark, era.index, Fit::Stray, turn);
             } else {
                 self.place(newest, *mark, turn);
+            }
+            // It may have been all that was heard of a short era.
+            let fit = turn.facts.last();
+            if matches!(fit, Some(Fact::Placed(Placement { fit: Fit::Stray | Fit::Duplicate, .. })))
+            {
+                turn.facts.push(Fact::Unaccounted { from_ns: mark.recv_ns, to_ns: mark.recv_ns });
             }
         }
     }
@@ -240,7 +316,18 @@ impl Series {
         let own = &self.eras[at];
         let mut others =
             self.eras.iter().filter(|it| it.session == own.session && it.index != own.index);
-        own.doubts(hole) || others.any(|era| era.confuses(hole))
+        own.doubts(hole)
+            || self.ambiguity.repeats_times(hole.before.recv_ns, hole.after.recv_ns)
+            || others.any(|era| era.confuses(hole))
+    }
+
+    /// Whether the numbers that arrived between these times may be another era's or publisher's.
+    pub fn is_ambiguous(&self, at: usize, from_ns: u64, to_ns: u64) -> bool {
+        let sessions =
+            self.eras.iter().map(|it| it.session).chain(self.ended.iter().map(|it| it.session));
+        let reuses_numbers = sessions.filter(|it| *it == self.eras[at].session).count() > 1;
+        self.ambiguity.has_rival(to_ns)
+            || (reuses_numbers && self.ambiguity.repeats_times(from_ns, to_ns))
     }
 
     pub fn end_oldest_era(&mut self) {

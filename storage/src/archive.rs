@@ -9,6 +9,7 @@ use fs_err as fs;
 
 use crate::manifest::Describes;
 use crate::staging::RunId;
+use crate::staging::part::Coverage;
 use crate::{DEFAULT_LEVEL, ObjectHeader, ObjectWriter, compressor, durable};
 
 pub(crate) type Compressed = BufWriter<zstd::Encoder<'static, fs::File>>;
@@ -94,6 +95,13 @@ impl ArchiveWriter {
 
     pub fn note(&mut self, note: &Note) -> io::Result<()> {
         self.writer()?.note(note)
+    }
+
+    /// Publishes what has been written, and then an object that says that nothing came in this time.
+    pub fn silence(&mut self, from_ns: u64, to_ns: u64) -> io::Result<()> {
+        self.rotate()?;
+        self.writer()?.coverage = Some(Coverage { from_ns, to_ns });
+        self.rotate().map(drop)
     }
 
     /// Publishes what has been written, if anything, and returns the object's path.

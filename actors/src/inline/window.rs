@@ -176,11 +176,13 @@ impl Windows {
             complete: true,
             watches_host: *watches_host,
             drop_scope,
+            span_ns: None,
+            joined: roles_joined.iter().map(|it| (it.role, it.group, it.port)).collect(),
         };
         let origin = Origin {
             segment_seq: id.segment_seq,
             drop_scope,
-            roles_joined: roles_joined.iter().map(|it| (it.role, it.group, it.port)).collect(),
+            roles_joined: opening.joined.clone(),
             object_key: object_key.clone(),
             ..Origin::of(identity, Derivation::Live)
         };

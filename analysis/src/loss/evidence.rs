@@ -177,7 +177,9 @@ fn own_ruling(
         spans.touching(Claim { range, ..claim })
     };
     let could_hide = || {
+        // On a feed that is out of order, even a drop that another gap has taken may be this one's.
         within(reach.max(SURPLUS_REACH)).any(|(index, _)| surplus[index] > 0)
+            || within(reach).next().is_some()
             || within(reach.max(BLIND_REACH)).any(|(_, span)| span.kind != Kind::Drops)
     };
     let is_near = |kind| within(reach.max(BLIND_REACH)).any(|(_, span)| span.kind == kind);

@@ -1,12 +1,21 @@
 //! Gives a vantage's datagrams to the engine, and its notes to the evidence.
 
-use dz_schemas::{GapRow, Reason, Verdict};
-use dz_sequence::{Engine, Placements, Taken};
-use dz_wire::{Cause, Datagram, Ending, Envelope, Header, Note, Observer, SegmentId};
+use std::collections::BTreeMap;
+
+use dz_schemas::{GapRow, ListeningRow, Reason, Time, Verdict};
+use dz_sequence::{Engine, GAP_OPEN_NS, Placements, Taken};
+use dz_wire::{Cause, Datagram, Ending, Envelope, Header, Note, Observer, SECOND, SegmentId};
 
 use super::evidence::Kind;
+use super::host::SLACK_NS;
+use super::listening::Span;
 use super::opening::Opening;
 use super::rows::{Findings, RowWriter, Totals, Vantage};
+
+/// An arrival may have no row yet for this long: a gap before it waits, and is looked at each second.
+const UNSETTLED_NS: u64 = GAP_OPEN_NS + 2 * SECOND;
+/// How often time alone gives a `listening` row.
+const QUIET_ROW_EVERY_NS: u64 = 30 * SECOND;
 
 /// Takes back what a gap proved, since its object, which began at `start_ns`, was not whole.
 pub fn retract(gap: &mut GapRow, start_ns: u64) {
@@ -43,8 +52,11 @@ impl LossFold {
             self.engine.blind();
         } else if !opening.follows(self.last_segment()) {
             self.break_off();
+            self.vantage.listening.break_off();
         }
-        let Vantage { evidence, drop_scope, totals, .. } = &mut self.vantage;
+        let Vantage { evidence, drop_scope, totals, listening, joined, .. } = &mut self.vantage;
+        listening.open(opening);
+        joined.clone_from(&opening.joined);
         if !opening.complete {
             evidence.incomplete_from.get_or_insert(slot);
         } else if let Some(from) = evidence.incomplete_from.take() {
@@ -63,9 +75,47 @@ impl LossFold {
     /// Call after each object's last datagram. Gaps that are still open stay open.
     pub fn close(&mut self) {
         self.take_coverage();
-        self.vantage.totals = Totals::default();
+        let Vantage { totals, listening, .. } = &mut self.vantage;
+        let Totals { start_ns, end_ns, last_ns, untracked, .. } = std::mem::take(totals);
+        if start_ns <= end_ns {
+            listening.covers(start_ns, end_ns);
+        }
+        if untracked > 0 {
+            listening.trouble(Reason::Capped, start_ns, end_ns);
+        }
+        // The clock stepped back, and had not caught up.
+        if last_ns.saturating_add(SLACK_NS) < end_ns {
+            listening.trouble(Reason::HostUnwatched, last_ns, end_ns);
+        }
+        listening.advance();
+        let to_ns = listening.to_ns().unwrap_or(0);
         let (engine, mut rows) = self.parts();
+        // Every gap would close at the next arrival too, so where the object ends changes nothing.
+        if to_ns.saturating_sub(engine.now_ns()) > GAP_OPEN_NS {
+            engine.pass_time(to_ns, &mut rows);
+        }
         engine.tell_held(&mut rows);
+        self.take_listening(self.settled_ns());
+    }
+
+    /// Every arrival up to this time has its row.
+    fn settled_ns(&self) -> u64 {
+        self.engine.now_ns().saturating_sub(UNSETTLED_NS)
+    }
+
+    fn take_listening(&mut self, settled_ns: u64) {
+        let all = self.engine.ports().chain(self.vantage.joined.iter().copied());
+        let roles: BTreeMap<_, _> = all.map(|(role, group, port)| ((group, port), role)).collect();
+        let ports: Vec<_> = roles.into_iter().map(|(it, role)| (role, it.0, it.1)).collect();
+        let row = |Span { state, from_ns, to_ns }| ListeningRow {
+            feed: self.engine.feed().cloned().unwrap_or_default(),
+            state,
+            from_ts: Time(from_ns),
+            to_ts: Time(to_ns),
+            ports: ports.clone(),
+        };
+        let spans = self.vantage.listening.take(settled_ns);
+        self.findings.listening.extend(spans.into_iter().map(row));
     }
 
     /// Gives rows to the arrivals so far, so that part of an object can be counted by itself.
@@ -93,12 +143,21 @@ impl LossFold {
     pub fn pass_time(&mut self, now_ns: u64) {
         let (engine, mut rows) = self.parts();
         engine.pass_time(now_ns, &mut rows);
+        let listening = &mut self.vantage.listening;
+        if listening.to_ns().is_some_and(|to_ns| now_ns >= to_ns.saturating_add(QUIET_ROW_EVERY_NS))
+        {
+            listening.covers(now_ns, now_ns);
+            listening.advance();
+            self.take_listening(self.settled_ns());
+        }
     }
 
     /// The input has ended: closes every gap.
     pub fn finish(&mut self) {
         let (engine, mut rows) = self.parts();
         engine.finish(&mut rows);
+        self.vantage.listening.advance();
+        self.take_listening(u64::MAX);
     }
 
     /// The object that was opened last.
@@ -119,6 +178,7 @@ impl LossFold {
         let totals = &mut self.vantage.totals;
         totals.start_ns = totals.start_ns.min(envelope.recv_ns);
         totals.end_ns = totals.end_ns.max(envelope.recv_ns);
+        totals.last_ns = envelope.recv_ns;
         totals.untracked += u64::from(taken.is_none());
         taken
     }
@@ -133,7 +193,8 @@ impl Observer for LossFold {
     }
 
     fn note(&mut self, note: &Note) {
-        let Vantage { evidence, totals, .. } = &mut self.vantage;
+        let Vantage { evidence, totals, listening, .. } = &mut self.vantage;
+        listening.note(note);
         evidence.note(note, self.engine.slot());
         let Note::Loss { loss, .. } = note else { return };
         totals.capture_drops = totals.capture_drops.saturating_add(loss.capture_drops());
@@ -154,6 +215,7 @@ impl Observer for LossFold {
         // Only now is it known that the object proved less than it claimed.
         let (slots, start_ns) = ((self.opened_slot, self.engine.slot()), self.start_ns());
         self.vantage.evidence.add(Kind::Incomplete, slots, 0, None);
+        self.vantage.listening.retract();
         self.findings.gaps.iter_mut().for_each(|gap| retract(gap, start_ns));
         if self.last_segment.is_some() {
             self.break_off();

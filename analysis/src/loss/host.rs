@@ -16,7 +16,7 @@ const NOTES_MAX: usize = 65_536;
 const WATCHES_MAX: usize = 256;
 /// A datagram may be dropped a little outside its neighbours' stamps: it may be out of order, or
 /// have waited in a queue after they were stamped.
-const SLACK_NS: u64 = SECOND / 10;
+pub(super) const SLACK_NS: u64 = SECOND / 10;
 
 /// Each cause but [`Cause::Interface`], with its reason and its name in the evidence. The first
 /// that touches a gap gives the reason.
@@ -28,6 +28,15 @@ const COUNTERS: [(Cause, Reason, &str); 6] = [
     (Cause::InterfaceErrors, Reason::InterfaceErrors, "rx_errors"),
     (Cause::Membership, Reason::MembershipLapsed, "membership renewed"),
 ];
+
+/// The reason of a gap that a loss with this cause could explain some of.
+pub(super) fn reason_of(cause: Cause) -> Reason {
+    match COUNTERS.iter().find(|it| it.0 == cause) {
+        Some((_, reason, _)) => *reason,
+        None if cause == Cause::Interface => Reason::InterfaceDrops,
+        None => Reason::NearOwnLoss,
+    }
+}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct HostEvidence {

@@ -6,6 +6,7 @@ mod cover;
 mod evidence;
 mod fold;
 mod host;
+mod listening;
 mod opening;
 mod rows;
 mod ruling;
@@ -13,5 +14,6 @@ mod saved;
 
 pub use dz_sequence::{GAP_OPEN_NS, INSTANCES_MAX, REACH_KEPT_NS};
 pub use fold::{LossFold, retract};
+pub use listening::JOIN_NS;
 pub use opening::Opening;
 pub use rows::Findings;

@@ -1,8 +1,9 @@
 //! What is known of an input before it is read.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use dz_wire::{Chain, DropScope, SegmentId};
+use dz_wire::{Chain, DropScope, PortRole, SegmentId};
 
 /// What is known of an object, a window or a file before it is read.
 #[derive(Clone, Debug, Default)]
@@ -15,6 +16,10 @@ pub struct Opening {
     pub drop_scope: Option<DropScope>,
     /// Its gaps are clean only in times that it says were watched.
     pub watches_host: bool,
+    /// The time that it covers, if its manifest says. It may have no datagram.
+    pub span_ns: Option<(u64, u64)>,
+    /// The role, group and number of each port that was joined.
+    pub joined: Vec<(PortRole, Ipv4Addr, u16)>,
 }
 
 impl Opening {

@@ -1,15 +1,17 @@
 //! Turns the engine's facts into rows, and gives each gap its vantage's own verdict.
 
 use std::collections::VecDeque;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use dz_schemas::{CoverageRow, EraRow, GapRow, Reason, RunRow, Time};
+use dz_schemas::{CoverageRow, EraRow, GapRow, ListeningRow, Reason, RunRow, Time, Waypoint};
 use dz_sequence::{ChannelKey, Fact, Gap, Listener, Mark, OpenGap, Placements, Stream};
-use dz_wire::DropScope;
+use dz_wire::{DropScope, PortRole};
 use serde::{Deserialize, Serialize};
 
 use super::cover::Claim;
 use super::evidence::{Evidence, SURPLUS_REACH};
+use super::listening::Listening;
 use super::ruling::{Case, Ruling};
 
 /// Rows that are final. The caller takes them whenever it likes.
@@ -19,6 +21,7 @@ pub struct Findings {
     pub runs: Vec<RunRow>,
     pub gaps: Vec<GapRow>,
     pub coverage: Vec<CoverageRow>,
+    pub listening: Vec<ListeningRow>,
 }
 
 impl Findings {
@@ -30,6 +33,7 @@ impl Findings {
         self.runs.append(&mut other.runs);
         self.gaps.append(&mut other.gaps);
         self.coverage.append(&mut other.coverage);
+        self.listening.append(&mut other.listening);
     }
 }
 
@@ -41,6 +45,9 @@ pub(super) struct Totals {
     pub capture_drops: u64,
     pub interface_drops: u64,
     pub untracked: u64,
+    /// Of the latest arrival.
+    #[serde(default)]
+    pub last_ns: u64,
 }
 
 /// What the vantage has declared, and what its rows say besides the facts.
@@ -49,6 +56,8 @@ pub(super) struct Vantage {
     pub evidence: Evidence,
     pub drop_scope: Option<DropScope>,
     pub totals: Totals,
+    pub listening: Listening,
+    pub joined: Vec<(PortRole, Ipv4Addr, u16)>,
     /// Of the gaps that are closing.
     #[serde(skip)]
     rulings: VecDeque<Ruling>,
@@ -84,20 +93,29 @@ impl Listener for RowWriter<'_> {
                     group_addr,
                 })
             }
-            Fact::Held { session, ref first, ref last } => self.findings.runs.push(RunRow {
-                feed: stream.feed.clone(),
-                group_addr,
-                source_addr,
-                channel_id,
-                dst_port,
-                reset_count: session as u8,
-                first_seq: first.seq,
-                last_seq: last.end().saturating_sub(1).max(first.seq),
-                first_ts: Time(first.recv_ns),
-                last_ts: Time(last.recv_ns),
-                first_send_ts: send_time(first),
-                last_send_ts: send_time(last),
-            }),
+            Fact::Held { session, ref first, ref last, ref waypoints } => {
+                self.findings.runs.push(RunRow {
+                    feed: stream.feed.clone(),
+                    group_addr,
+                    source_addr,
+                    channel_id,
+                    dst_port,
+                    reset_count: session as u8,
+                    first_seq: first.seq,
+                    last_seq: last.end().saturating_sub(1).max(first.seq),
+                    first_ts: Time(first.recv_ns),
+                    last_ts: Time(last.recv_ns),
+                    first_send_ts: send_time(first),
+                    last_send_ts: send_time(last),
+                    shared_counter: stream.shares_counter,
+                    waypoints: (waypoints.iter())
+                        .map(|it| Waypoint { seq: it.seq, send_ts: Time(it.send_ns) })
+                        .collect(),
+                })
+            }
+            Fact::Unaccounted { from_ns, to_ns } => {
+                self.vantage.listening.trouble(Reason::UncertainSeries, from_ns, to_ns)
+            }
             Fact::Gap(ref gap) => {
                 let ruling = self.vantage.rulings.pop_front().expect("one for each that closes");
                 self.findings.gaps.push(gap_row(stream, gap, ruling, self.vantage.drop_scope));

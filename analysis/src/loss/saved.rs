@@ -58,6 +58,8 @@ impl<'de, M: MapAccess<'de>> MapAccess<'de> for EngineKeys<'_, M> {
                 "evidence" => fold.vantage.evidence = map.next_value()?,
                 "drop_scope" => fold.vantage.drop_scope = map.next_value()?,
                 "totals" => fold.vantage.totals = map.next_value()?,
+                "listening" => fold.vantage.listening = map.next_value()?,
+                "joined" => fold.vantage.joined = map.next_value()?,
                 "opened_slot" => fold.opened_slot = map.next_value()?,
                 "last_segment" => fold.last_segment = map.next_value()?,
                 _ => return seed.deserialize(key.into_deserializer()).map(Some),

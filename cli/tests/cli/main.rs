@@ -23,6 +23,7 @@ mod schema;
 #[cfg(feature = "rows")]
 mod shipping;
 mod silence;
-mod simulation;
 #[cfg(feature = "rows")]
 mod venue;
+#[cfg(feature = "rows")]
+mod view;

@@ -157,11 +157,16 @@ fn a_site_that_heard_nothing_gets_no_all_clear() {
     let deaf = config(&feed(0, "sub1"), "", "[metrics]\nlisten_addr = \"127.0.0.1:9200\"");
     let deaf = rig.record(&deaf.replace("ams", "fra").replace("disk/", "fra/"));
     let recorder = rig.record(&config(&feed(0, "sub0"), "", ""));
+    pause(300);
     Numbered::to(0, 100).send_on("pub0", 10);
+    pause(300);
     recorder.stop();
     deaf.stop();
     let report = rig.run("report disk/completed fra/completed").ok().out;
-    assert!(report.contains("fra heard nothing"), "{report}");
+    assert!(
+        report.starts_with("10 datagrams missing in 1 gap.\nAll of it was lost on the path."),
+        "{report}"
+    );
 }
 
 #[test]

@@ -4,10 +4,12 @@ mod plan;
 mod reading;
 mod rulings;
 mod silences;
+mod span;
 mod spill;
 mod survey;
 
-pub use reading::{Instance, Reading, Span, hull};
+pub use reading::{Instance, Reading};
 pub use rulings::{BINS, Count, GapSummary, Ruled, share};
 pub use silences::{PATHS_DIFFER_NS, Silence};
+pub use span::{Span, hull};
 pub use survey::{Part, Survey, Vantage};

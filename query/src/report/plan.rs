@@ -12,7 +12,7 @@ use dz_storage::{InstanceCoverage, Listed, Manifest, Recording, Window};
 use dz_wire::ChannelInstance;
 use foldhash::HashMap;
 
-use super::reading::{Reading, Span, hull};
+use super::span::{Span, hull};
 use crate::declared_around;
 
 fn manifest(listed: &Listed) -> Option<Manifest> {
@@ -61,13 +61,20 @@ pub fn first_files(
     covering(needed)
 }
 
+/// What has been read of a recording.
+pub struct Read {
+    pub files: Range<usize>,
+    /// In the window or not: the recorder says that some gap is not its own.
+    pub has_clean_gap: bool,
+}
+
 /// For each instance, the numbers and the times that its gaps in the window lie between.
 #[derive(Default)]
 pub struct Sought(HashMap<ChannelInstance, (Span, Span)>);
 
 impl Sought {
     pub fn add(&mut self, gap: &GapRow) {
-        let neighbours = (gap.missing_from - 1, gap.missing_to + 1);
+        let neighbours = (gap.missing_from.saturating_sub(1), gap.missing_to.saturating_add(1));
         self.widen(gap.instance(), (neighbours, gap.times().received()));
     }
 
@@ -82,14 +89,14 @@ impl Sought {
 
     /// The files that were read, and those that may hold a missing number or prove that it did
     /// not come.
-    pub fn files(&self, recording: &Recording, reading: &Reading) -> Range<usize> {
-        let files = &reading.files;
+    pub fn files(&self, recording: &Recording, read: &Read) -> Range<usize> {
+        let files = &read.files;
         let Some((from_ns, to_ns)) = hull(self.0.values().map(|(_, times)| *times)) else {
             return files.clone();
         };
         let reach = Window { from_ns, to_ns }.widened(CLOCK_SLACK_NS);
         // How near its own loss a vantage can be clean depends on how disordered the feed has been.
-        let needs_history = reading.has_clean_gap
+        let needs_history = read.has_clean_gap
             && files.len() < recording.inputs.len()
             && !declared_around(recording, reach, |_| false).is_empty();
         let history = Window { from_ns: from_ns.saturating_sub(REACH_KEPT_NS), to_ns };

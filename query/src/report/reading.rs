@@ -6,15 +6,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use dz_analysis::cross_site::{Numbered, Sites};
+use dz_analysis::edges::Heard;
 use dz_analysis::incident::{Arrival, Stream, Traffic};
 use dz_analysis::loss::{LossFold, retract};
 use dz_analysis::overruns::OverrunClaims;
-use dz_schemas::{EraRow, GapRow, RunRow, Verdict};
+use dz_schemas::{EraRow, GapRow, Listened, RunRow, Verdict};
 use dz_storage::{Flaws, Recording, Window};
 use dz_wire::{Cause, Datagram, Ending, Flow, Loss, Note, Observer, Source};
 use serde::Serialize;
 
 use super::plan::Sought;
+use super::span::{Span, hull};
 use super::spill::Spill;
 use crate::interleave::Outlet;
 use crate::{Inputs, Problems, declared_around};
@@ -22,9 +24,6 @@ use crate::{Inputs, Problems, declared_around};
 /// Declared losses that are listed. Beyond this, the last of a cause widens.
 const LOSSES_MAX: usize = 10_000;
 const RESTARTS_MAX: usize = 1000;
-
-/// The least and greatest of some times.
-pub type Span = (u64, u64);
 
 /// One channel instance at one vantage, within the window.
 #[derive(Default, Serialize)]
@@ -55,6 +54,8 @@ pub struct Reading {
     pub span_ns: Option<Span>,
     /// Of all that was read.
     pub whole_span_ns: Option<Span>,
+    /// From when to when the recorder listened, in all that was read.
+    pub listened_ns: Option<Span>,
     pub traffic: Traffic,
     /// By feed and stream.
     pub instances: BTreeMap<(Arc<str>, Stream), Instance>,
@@ -66,6 +67,7 @@ pub struct Reading {
     pub blind: Vec<Span>,
     /// The first eras that followed another.
     pub restarts: Vec<EraRow>,
+    pub(super) heard: Heard,
     pub(super) sites: Sites,
     pub(super) overrun_claims: OverrunClaims,
     pub(super) sought: Sought,
@@ -85,6 +87,8 @@ pub(super) struct Task<'a> {
     pub recording: &'a Recording,
     pub vantage: usize,
     pub files: Range<usize>,
+    /// There is another vantage to hold it against.
+    pub is_compared: bool,
 }
 
 struct Reader<'a, 'b> {
@@ -96,12 +100,15 @@ struct Reader<'a, 'b> {
     is_inside: bool,
     /// The least and greatest receive time since that last changed.
     stretch_ns: Span,
-    /// How many of the fold's untracked datagrams, and of its gaps, have been counted.
-    counted: (u64, usize),
+    counted: Counted,
 }
 
-pub fn hull(spans: impl IntoIterator<Item = Span>) -> Option<Span> {
-    spans.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+/// How much of what the fold has found is in the reading already.
+#[derive(Default)]
+struct Counted {
+    untracked: u64,
+    gaps: usize,
+    runs: usize,
 }
 
 impl Reading {
@@ -118,7 +125,7 @@ impl Reading {
             race,
             is_inside: true,
             stretch_ns: (u64::MAX, 0),
-            counted: (0, 0),
+            counted: Counted::default(),
         };
         let mut unseen = declared_around(recording, window, |at| files.contains(&at));
         let listed = &recording.inputs[files.clone()];
@@ -127,7 +134,7 @@ impl Reading {
             reader.fold.open(&opened.opening);
             let mut drain = || {
                 while opened.file.poll(&mut reader)? == Flow::More {
-                    reader.collect(false)?;
+                    reader.collect()?;
                     reader.race.as_deref_mut().map_or(Ok(()), Outlet::pass)?;
                 }
                 Ok(())
@@ -135,11 +142,13 @@ impl Reading {
             let outcome = drain();
             reader.end_stretch();
             reader.fold.close();
-            reader.counted.0 = 0;
+            reader.counted.untracked = 0;
             outcome
         })?;
         reader.fold.finish();
-        reader.collect(true)?;
+        reader.collect()?;
+        reader.reading.runs.finish(reader.fold.findings.runs);
+        reader.reading.gaps.finish(reader.fold.findings.gaps);
 
         let mut reading = Self { packets, ..reader.reading };
         reading.traffic.finish();
@@ -169,6 +178,11 @@ impl Reading {
         Ok(gaps)
     }
 
+    pub(super) fn count(&mut self, gap: &GapRow) {
+        let it = self.instance(&gap.feed, (gap.instance(), gap.group_addr));
+        (it.missing, it.gaps) = (it.missing.saturating_add(gap.missing_count), it.gaps + 1);
+    }
+
     fn instance(&mut self, feed: &Arc<str>, stream: Stream) -> &mut Instance {
         self.instances.entry((feed.clone(), stream)).or_default()
     }
@@ -192,7 +206,8 @@ impl Reader<'_, '_> {
                 it.late += row.late_count;
             }
         }
-        let untracked = fold.untracked() - std::mem::replace(&mut self.counted.0, fold.untracked());
+        let untracked =
+            fold.untracked() - std::mem::replace(&mut self.counted.untracked, fold.untracked());
         let span = Some(std::mem::replace(&mut self.stretch_ns, (u64::MAX, 0)));
         let span = span.filter(|(least, greatest)| least <= greatest);
         reading.whole_span_ns = hull(reading.whole_span_ns.into_iter().chain(span));
@@ -203,7 +218,7 @@ impl Reader<'_, '_> {
     }
 
     /// Takes the fold's finished rows.
-    fn collect(&mut self, is_last: bool) -> anyhow::Result<()> {
+    fn collect(&mut self) -> anyhow::Result<()> {
         let (window, reading, findings) =
             (self.task.window, &mut self.reading, &mut self.fold.findings);
         for era in findings.eras.drain(..).filter(|it| !it.continuation) {
@@ -217,17 +232,26 @@ impl Reader<'_, '_> {
                 }
             }
         }
-        let new = findings.gaps[self.counted.1..].iter();
+        let new = findings.gaps[self.counted.gaps..].iter();
+        if self.task.is_compared {
+            new.clone().for_each(|gap| reading.heard.add_gap(gap));
+            findings.runs[self.counted.runs..].iter().for_each(|run| reading.heard.add_run(run));
+        }
+        for row in findings.listening.drain(..) {
+            reading.heard.add_listening(&row);
+            let span = (row.state == Listened::Listening).then_some((row.from_ts.0, row.to_ts.0));
+            reading.listened_ns = hull(reading.listened_ns.into_iter().chain(span));
+        }
         reading.has_clean_gap |= new.clone().any(|it| it.clean || it.verdict == Verdict::Upstream);
         new.clone().for_each(|gap| reading.overrun_claims.add(self.task.vantage, gap));
         for gap in new.filter(|gap| window.touches(gap.times().received())) {
-            let it = reading.instance(&gap.feed, (gap.instance(), gap.group_addr));
-            (it.missing, it.gaps) = (it.missing.saturating_add(gap.missing_count), it.gaps + 1);
+            reading.count(gap);
             reading.sought.add(gap);
         }
-        reading.runs.take(&mut findings.runs, is_last)?;
-        reading.gaps.take(&mut findings.gaps, is_last)?;
-        self.counted.1 = findings.gaps.len();
+        reading.runs.take(&mut findings.runs)?;
+        reading.gaps.take(&mut findings.gaps)?;
+        self.counted.gaps = findings.gaps.len();
+        self.counted.runs = findings.runs.len();
         Ok(())
     }
 }

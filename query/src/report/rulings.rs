@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dz_analysis::cross_site::{Comparison, Numbered, Piece};
+use dz_analysis::edges::EdgeGap;
 use dz_analysis::incident::Stream;
 use dz_schemas::{GapRow, Reason, Verdict};
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::reading::Span;
+use super::span::Span;
 use super::survey::Survey;
 
 /// The longest gaps that are kept for a person to read.
@@ -26,6 +27,8 @@ pub struct Ruled {
     pub seen_at: Vec<usize>,
     pub absent: Vec<Arc<str>>,
     pub withholding: Vec<Arc<str>>,
+    /// It has no arrival on one side, so its times are those between which it was due.
+    pub at_edge: bool,
 }
 
 impl From<Piece<'_>> for Ruled {
@@ -35,7 +38,15 @@ impl From<Piece<'_>> for Ruled {
             piece;
         let row =
             GapRow { missing_from, missing_to, missing_count, verdict, reason, ..gap.clone() };
-        Self { vantage, row, seen_at, absent, withholding }
+        Self { vantage, row, seen_at, absent, withholding, at_edge: false }
+    }
+}
+
+impl From<&EdgeGap> for Ruled {
+    fn from(edge: &EdgeGap) -> Self {
+        let (EdgeGap { vantage, row, seen_at }, (absent, withholding)) =
+            (edge.clone(), Default::default());
+        Self { vantage, row, seen_at, absent, withholding, at_edge: true }
     }
 }
 
@@ -85,22 +96,33 @@ impl GapSummary {
     }
 
     fn add(&mut self, piece: Piece<'_>, span: Span) {
-        let (gap, count) = (piece.gap, Count { missing: piece.count(), gaps: 1 });
-        self.counts.entry((piece.reason, piece.vantage)).or_default().add(count);
+        if self.count(piece.vantage, piece.gap, piece.reason, piece.count(), span) {
+            self.worst.push(piece.into());
+        }
+    }
+
+    /// Returns whether it is among the longest.
+    fn count(
+        &mut self,
+        vantage: usize,
+        gap: &GapRow,
+        reason: Reason,
+        missing: u64,
+        span: Span,
+    ) -> bool {
+        let count = Count { missing, gaps: 1 };
+        self.counts.entry((reason, vantage)).or_default().add(count);
         let (from_ns, to_ns) = gap.times().received();
         let [first, last] =
             [from_ns, to_ns].map(|ns| (share(ns, span) * (BINS - 1) as f64).round());
-        let key = (piece.vantage, (gap.instance(), gap.group_addr));
-        if piece.reason.verdict() == Verdict::Publisher {
+        let key = (vantage, (gap.instance(), gap.group_addr));
+        if reason.verdict() == Verdict::Publisher {
             self.never_sent.entry(key).or_default().add(count);
         }
         let marks = self.marks_of(key);
-        let bit = 1 << piece.reason.verdict() as u8;
+        let bit = 1 << reason.verdict() as u8;
         marks[first as usize..=last as usize].iter_mut().for_each(|it| *it |= bit);
-        let least = self.worst.get(WORST_MAX - 1).map_or(0, |it| it.row.missing_count);
-        if count.missing >= least {
-            self.worst.push(piece.into());
-        }
+        missing >= self.worst.get(WORST_MAX - 1).map_or(0, |it| it.row.missing_count)
     }
 
     fn marks_of(&mut self, key: (usize, Stream)) -> &mut [u8; BINS] {
@@ -156,10 +178,15 @@ impl Survey {
     pub fn gap_summary(&self, span: Span) -> anyhow::Result<GapSummary> {
         let add = |mut summary: GapSummary, chunk| {
             self.rule(chunk, |piece| summary.add(piece, span))?;
-            Ok(summary.with(GapSummary::default()))
+            anyhow::Ok(summary.with(GapSummary::default()))
         };
         let summaries = self.chunks().into_par_iter().try_fold(GapSummary::default, add);
-        summaries.try_reduce(GapSummary::default, |a, b| Ok(a.with(b)))
+        let mut of_edges = GapSummary::default();
+        for edge @ EdgeGap { vantage, row, .. } in &self.edges {
+            of_edges.count(*vantage, row, row.reason, row.missing_count, span);
+            of_edges.worst.push(edge.into());
+        }
+        Ok(summaries.try_reduce(GapSummary::default, |a, b| Ok(a.with(b)))?.with(of_edges))
     }
 
     /// Calls `take` with every gap in the window, in order of time.
@@ -172,6 +199,11 @@ impl Survey {
         let mut chunks = self.chunks();
         chunks.sort_by_key(start_ns);
         let (mut waiting, mut nth) = (BTreeMap::new(), 0_u64);
+        let mut wait = |waiting: &mut BTreeMap<_, _>, gap: Ruled| {
+            nth += 1;
+            waiting.insert((gap.row.after_ts.0, gap.vantage, nth), Box::new(gap));
+        };
+        self.edges.iter().for_each(|edge| wait(&mut waiting, edge.into()));
         let mut groups = chunks.chunks(rayon::current_num_threads()).peekable();
         while let Some(group) = groups.next() {
             let rule = |chunk: &(usize, usize)| {
@@ -179,17 +211,14 @@ impl Survey {
                 self.rule(*chunk, |piece| ruled.push(piece.into())).map(|()| ruled)
             };
             let ruled: Vec<_> = group.par_iter().map(rule).collect::<anyhow::Result<_>>()?;
-            for gap in ruled.into_iter().flatten() {
-                nth += 1;
-                waiting.insert((gap.row.after_ts.0, gap.vantage, nth), Box::new(gap));
-            }
-            let next_ns = groups.peek().map(|group| start_ns(&group[0]));
+            ruled.into_iter().flatten().for_each(|gap| wait(&mut waiting, gap));
+            let next_ns = groups.peek().map_or(0, |group| start_ns(&group[0]));
             while let Some(first) = waiting.first_entry()
-                && next_ns.is_none_or(|next_ns| first.key().0 < next_ns)
+                && first.key().0 < next_ns
             {
                 take(*first.remove())?;
             }
         }
-        Ok(())
+        waiting.into_values().try_for_each(|gap| take(*gap))
     }
 }

@@ -37,9 +37,9 @@ impl<T> Default for Spill<T> {
 }
 
 impl<T: Numbered + Clone + Serialize + DeserializeOwned> Spill<T> {
-    /// Takes whole chunks from the front of `rows`, or all of them if no more will come.
-    pub fn take(&mut self, rows: &mut Vec<T>, is_last: bool) -> anyhow::Result<()> {
-        let (whole, rest) = rows.as_chunks::<CHUNK_ROWS>();
+    /// Takes whole chunks from the front of `rows`.
+    pub fn take(&mut self, rows: &mut Vec<T>) -> anyhow::Result<()> {
+        let (whole, _) = rows.as_chunks::<CHUNK_ROWS>();
         for rows in whole {
             let place = self.write(rows).with_context(|| {
                 let dir = std::env::temp_dir();
@@ -47,12 +47,15 @@ impl<T: Numbered + Clone + Serialize + DeserializeOwned> Spill<T> {
             })?;
             self.chunks.push(Chunk { reach: Reach::of(rows), place });
         }
-        if is_last && !rest.is_empty() {
-            self.chunks.push(Chunk { reach: Reach::of(rest), place: Place::Memory(rest.into()) });
-        }
-        let taken = if is_last { rows.len() } else { whole.len() * CHUNK_ROWS };
-        rows.drain(..taken);
+        rows.drain(..whole.len() * CHUNK_ROWS);
         Ok(())
+    }
+
+    /// Takes the last rows, which are less than a chunk.
+    pub fn finish(&mut self, rest: Vec<T>) {
+        if !rest.is_empty() {
+            self.chunks.push(Chunk { reach: Reach::of(&rest), place: Place::Memory(rest) });
+        }
     }
 
     fn write(&mut self, rows: &[T]) -> anyhow::Result<Place<T>> {

@@ -4,13 +4,15 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use dz_analysis::cross_site::Sites;
+use dz_analysis::cross_site::{Numbered, Sites};
+use dz_analysis::edges::{EdgeGap, Edges, Heard};
 use dz_analysis::incident::{Arrival, Race};
 use dz_storage::{Context, Recording, Window};
 use rayon::prelude::*;
 
-use super::plan::{Sought, first_files};
-use super::reading::{Reading, Span, Task, hull};
+use super::plan::{Read, Sought, first_files};
+use super::reading::{Reading, Task};
+use super::span::{Span, hull};
 use crate::interleave::{Batch, Consumer, Outlet, interleave};
 use crate::{Inputs, Problems, Scope};
 
@@ -37,6 +39,8 @@ pub struct Survey {
     /// For each recording, its vantage and what it holds.
     pub(super) owners: Vec<usize>,
     pub(super) readings: Vec<Reading>,
+    /// The gaps at the edges of eras and of outages that touch the window.
+    pub(super) edges: Vec<EdgeGap>,
     pub sites: Sites,
     pub race: Race,
 }
@@ -72,6 +76,26 @@ fn vantages(recordings: &[Recording]) -> (Vec<Vantage>, Vec<usize>) {
     (vantages, owners)
 }
 
+/// Those that touch the window. `owners` has each reading's vantage.
+fn find_edges(
+    readings: &[Reading],
+    owners: &[usize],
+    window: Window,
+) -> anyhow::Result<Vec<EdgeGap>> {
+    let Some(last @ 1..) = owners.last() else { return Ok(Vec::new()) };
+    let mut heard = vec![Heard::default(); last + 1];
+    readings.iter().zip(owners).for_each(|(it, vantage)| heard[*vantage].absorb(it.heard.clone()));
+    let mut edges = Edges::new(&heard);
+    for (reading, vantage) in readings.iter().zip(owners) {
+        for chunk in 0..reading.runs.chunks.len() {
+            edges.add_runs(*vantage, &reading.runs.load(chunk)?);
+        }
+    }
+    let mut gaps = edges.finish();
+    gaps.retain(|it| window.touches(it.row.times().received()));
+    Ok(gaps)
+}
+
 impl Survey {
     pub fn of(inputs: &Inputs, scope: &Scope, problems: &Problems) -> anyhow::Result<Self> {
         let window = scope.window;
@@ -80,7 +104,8 @@ impl Survey {
         let mut sites = Sites::new(vantages.iter().map(|it| it.site.clone()).collect());
         let task = |(at, files): &(usize, Range<usize>)| {
             let (recording, vantage) = (&recordings[*at], owners[*at]);
-            Task { inputs, problems, window, recording, vantage, files: files.clone() }
+            let (files, is_compared) = (files.clone(), vantages.len() > 1);
+            Task { inputs, problems, window, recording, vantage, files, is_compared }
         };
         let expect = |plan: &[(usize, Range<usize>)]| {
             problems
@@ -102,22 +127,36 @@ impl Survey {
         } else {
             read(&plan)?
         };
-        // The gaps that were found say which other objects bear on them.
-        while !plan.is_empty() {
-            let mut sought = Sought::default();
+        // The gaps that were found say which other objects bear on them. Those at edges are followed
+        // only once, since each object of an outage leads on to the next.
+        let (mut edges, mut sought) = (find_edges(&readings, &owners, window)?, Sought::default());
+        edges.iter().for_each(|it| sought.add(&it.row));
+        loop {
             readings.iter().for_each(|it| sought.absorb(&it.sought));
-            let wider = |at: usize| (at, sought.files(&recordings[at], &readings[at]));
+            let wider = |at: usize| {
+                let Reading { ref files, has_clean_gap, .. } = readings[at];
+                (at, sought.files(&recordings[at], &Read { files: files.clone(), has_clean_gap }))
+            };
             plan = (0..recordings.len()).map(wider).collect();
             plan.retain(|(at, files)| *files != readings[*at].files);
+            if plan.is_empty() {
+                break;
+            }
             expect(&plan);
             for ((at, _), reading) in plan.iter().zip(read(&plan)?) {
                 readings[*at] = reading;
             }
+            edges = find_edges(&readings, &owners, window)?;
         }
         readings.iter_mut().for_each(|it| sites.absorb(std::mem::take(&mut it.sites)));
         sites.rivals =
             readings.iter_mut().map(|it| std::mem::take(&mut it.overrun_claims)).collect();
-        Ok(Self { window, vantages, recordings, owners, readings, sites, race })
+        for EdgeGap { vantage, row, .. } in &edges {
+            let own = (0..owners.len()).filter(|at| owners[*at] == *vantage);
+            let is_other_feed = |at: &usize| recordings[*at].feed.as_deref() != Some(&row.feed);
+            readings[own.min_by_key(is_other_feed).expect("it has one")].count(row);
+        }
+        Ok(Self { window, vantages, recordings, owners, readings, edges, sites, race })
     }
 
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> + Clone {

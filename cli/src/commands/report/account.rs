@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use dz_analysis::incident::Stream;
 use dz_query::Problems;
 use dz_query::report::{Count, GapSummary, Ruled, Silence, Span, Survey, hull};
 use dz_schemas::{Reason, Verdict};
 use dz_storage::{Window, format_micros};
-use dz_wire::{Cause, Loss};
+use dz_wire::{Cause, ChannelInstance, Loss};
 
-use super::warnings::{uncovered, unheard, warnings};
+use super::warnings::{uncovered, warnings};
 use crate::commands::inputs::Narrowing;
 use crate::text::{counted, duration, number, series};
 
@@ -22,6 +23,7 @@ pub struct Report<'a> {
     pub(super) span_ns: Span,
     pub(super) summary: GapSummary,
     pub(super) silences: Vec<Silence<'a>>,
+    on_several_groups: BTreeSet<ChannelInstance>,
 }
 
 /// What went missing for one reason.
@@ -54,9 +56,16 @@ impl<'a> Report<'a> {
         let is_cut = |(first, last): Span| (first.max(from_ns), last.min(to_ns));
         let read = hull(survey.parts().filter_map(|it| it.reading.whole_span_ns)).map(is_cut);
         let span_ns = read.filter(|(first, last)| first <= last).unwrap_or((from_ns, to_ns));
-        let (summary, silences) = (survey.gap_summary(span_ns)?, survey.silences());
+        let silences = survey.silences();
+        let span_ns =
+            hull(silences.iter().map(|it| it.span_ns).chain([span_ns])).unwrap_or(span_ns);
+        let summary = survey.gap_summary(span_ns)?;
         let narrowed = Vec::from_iter(narrowing.words()).join(" ");
-        Ok(Self { survey, narrowed, problems, span_ns, summary, silences })
+        let streams = survey.parts().flat_map(|it| it.reading.instances.keys().map(|it| it.1));
+        let streams = Vec::from_iter(BTreeSet::from_iter(streams));
+        let repeated = streams.windows(2).filter(|pair| pair[0].0 == pair[1].0);
+        let on_several_groups = repeated.map(|pair| pair[0].0).collect();
+        Ok(Self { survey, narrowed, problems, span_ns, summary, silences, on_several_groups })
     }
 
     /// The longest gaps, longest first.
@@ -83,7 +92,34 @@ impl<'a> Report<'a> {
         totals
     }
 
+    /// As `192.0.2.10/1:40000`, with its group if that is all that tells it from another.
+    pub(super) fn label(&self, (instance, group): Stream) -> String {
+        let ChannelInstance { source_addr, channel_id, dst_port } = instance;
+        let label = format!("{source_addr}/{channel_id}:{dst_port}");
+        if self.on_several_groups.contains(&instance) {
+            format!("{label} to {group}")
+        } else {
+            label
+        }
+    }
+
     pub(super) fn headline(&self) -> String {
+        let Some((stream, (from_ns, to_ns))) = self.survey.silence_everywhere(&self.silences)
+        else {
+            return self.headline_of_gaps();
+        };
+        let (label, length) = (self.label(stream), duration(to_ns - from_ns));
+        let place = if self.survey.vantages.len() > 1 { " at every site" } else { "" };
+        let silence =
+            format!("{label} was silent{place} for {length} from {}.", format_micros(from_ns));
+        if self.missing().gaps == 0 {
+            silence
+        } else {
+            format!("{silence} {}", self.headline_of_gaps())
+        }
+    }
+
+    fn headline_of_gaps(&self) -> String {
         let mut total = Count::default();
         self.by_verdict().into_values().for_each(|count| total.add(count));
         if total.gaps == 0 {
@@ -97,7 +133,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    /// A gap needs an arrival after it, so finding none is not always an all-clear.
+    /// Finding no gap is not always an all-clear.
     fn headline_without_gaps(&self) -> String {
         let heard_elsewhere = self.silences.iter().find_map(|it| Some((it, it.heard_at?)));
         if self.survey.span_ns().is_none() {
@@ -110,9 +146,6 @@ impl<'a> Report<'a> {
             format!("No gap was found, but {silent} heard nothing of a channel while {other} did.")
         } else if uncovered(self.survey).is_some() {
             "No gap was found, but the inputs do not cover all of the time.".into()
-        } else if let Some(vantage) = unheard(self.survey) {
-            let silent = self.survey.name(vantage);
-            format!("No gap was found, but {silent} heard nothing while another recorder did.")
         } else {
             "No sequence number is missing.".into()
         }
@@ -202,6 +235,8 @@ impl<'a> Report<'a> {
         let holders = series(seen_at.iter().map(|it| self.survey.name(*it)));
         let facts = [
             (row.reason == Reason::Blind).then(|| "blind".to_owned()),
+            (gap.at_edge && !row.clean && row.reason != Reason::Blind)
+                .then(|| <&str>::from(row.reason).replace('_', " ")),
             (row.admitted_recorder > 0)
                 .then(|| format!("{} declared", counted(row.admitted_recorder, "drop"))),
             (!row.host_evidence.is_empty()).then(|| row.host_evidence.to_string()),

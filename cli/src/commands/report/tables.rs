@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use dz_analysis::incident::{Standing, Stream};
+use dz_analysis::incident::Standing;
 use dz_query::report::Part;
 use dz_storage::format_micros;
 
@@ -44,10 +44,6 @@ impl Table {
 
 pub const INSTANCE: &str = "source/channel:port";
 
-pub fn label((instance, _): Stream) -> String {
-    format!("{}/{}:{}", instance.source_addr, instance.channel_id, instance.dst_port)
-}
-
 fn latency(ns: Option<i64>) -> String {
     ns.map_or("-".into(), duration)
 }
@@ -64,7 +60,7 @@ impl Report<'_> {
             [
                 format_micros(row.before_ts.0),
                 self.name(gap.vantage),
-                label((row.instance(), row.group_addr)),
+                self.label((row.instance(), row.group_addr)),
                 format!("{}-{}", row.missing_from, row.missing_to),
                 number(row.missing_count),
                 row.verdict.to_string(),
@@ -99,7 +95,7 @@ impl Report<'_> {
             [
                 self.name(*vantage),
                 key.0.to_string(),
-                label(key.1) + if it.shared_counter { "*" } else { "" },
+                self.label(key.1) + if it.shared_counter { "*" } else { "" },
                 number(it.datagrams),
                 number(it.missing),
                 number(it.duplicates),
@@ -183,7 +179,13 @@ impl Report<'_> {
             let (from_ns, to_ns) = it.span_ns;
             let other = it.heard_at.map(|it| self.name(it)).unwrap_or_default();
             let length = duration(to_ns - from_ns);
-            [self.name(it.part.vantage), label(it.stream), length, format_micros(from_ns), other]
+            [
+                self.name(it.part.vantage),
+                self.label(it.stream),
+                length,
+                format_micros(from_ns),
+                other,
+            ]
         })
     }
 
@@ -196,7 +198,7 @@ impl Report<'_> {
         let table = Table::new("New eras", headings, &all, |(vantage, era)| {
             [
                 self.name(*vantage),
-                label((era.instance(), era.group_addr)),
+                self.label((era.instance(), era.group_addr)),
                 format_micros(era.anchor_ts.0),
                 era.reset_count.to_string(),
                 era.anchor_seq.to_string(),

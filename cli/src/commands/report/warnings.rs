@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use dz_analysis::loss::GAP_OPEN_NS;
-use dz_query::report::{PATHS_DIFFER_NS, Part, Span, Survey, hull};
+use dz_query::report::{PATHS_DIFFER_NS, Part, Survey, hull};
 use dz_storage::format_micros;
 
 use crate::commands::inputs::describe;
@@ -25,12 +25,13 @@ pub fn warnings(survey: &Survey, unread: usize) -> Vec<String> {
     warnings
 }
 
-/// A gap needs an arrival on each side, so nothing is known beyond a vantage's ends.
+/// Nothing is known beyond a vantage's ends.
 pub fn uncovered(survey: &Survey) -> Option<String> {
     let mut spans = vec![None; survey.vantages.len()];
     for Part { vantage, recording, reading } in survey.parts() {
         let objects = recording.inputs.iter().filter(|it| it.stem().is_some());
-        let known = objects.map(|it| it.span_ns).chain(reading.whole_span_ns);
+        let known =
+            objects.map(|it| it.span_ns).chain(reading.whole_span_ns).chain(reading.listened_ns);
         spans[vantage] = hull(known.chain(spans[vantage]));
     }
     let (first_ns, last_ns) = survey.span_ns()?;
@@ -52,23 +53,6 @@ pub fn uncovered(survey: &Survey) -> Option<String> {
         }
     };
     ends.first().map(|first| format!("The inputs cover nothing {first}{more}."))
-}
-
-/// A vantage whose objects begin or end with silence, while another heard the same feed.
-pub fn unheard(survey: &Survey) -> Option<usize> {
-    let missed_some = |part: &Part<'_>| {
-        let objects = part.recording.inputs.iter().filter(|it| it.stem().is_some());
-        let (start_ns, end_ns) = hull(objects.map(|it| it.span_ns))?;
-        let is_peer =
-            |it: &Part<'_>| it.vantage != part.vantage && it.recording.feed == part.recording.feed;
-        let heard = hull(survey.parts().filter(is_peer).filter_map(|it| it.reading.span_ns))?;
-        let (from_ns, to_ns) = (heard.0.max(start_ns), heard.1.min(end_ns));
-        let falls_short = |(first_ns, last_ns): Span| {
-            first_ns.saturating_sub(from_ns).max(to_ns.saturating_sub(last_ns)) > GAP_OPEN_NS
-        };
-        (from_ns <= to_ns && part.reading.span_ns.is_none_or(falls_short)).then_some(part.vantage)
-    };
-    survey.parts().find_map(|part| missed_some(&part))
 }
 
 /// The worst disagreement between two vantages, and the worst with a publisher.

@@ -89,7 +89,7 @@ impl Report<'_> {
                     (conformance)
                     (objects)
                     footer.note {
-                        "Times are UTC, on each recorder's clock. A gap shows only between two arrivals. "
+                        "Times are UTC, on each recorder's clock. "
                         "Made by dz-recorder " (crate::VERSION) "."
                     }
                 }

@@ -14,7 +14,6 @@ use strum::IntoEnumIterator;
 
 use super::axis::{grid_lines, labels, percent};
 use crate::commands::report::account::{Report, culprit};
-use crate::commands::report::tables::label;
 use crate::text::{counted, number, plain};
 
 const LANES_MAX: usize = 60;
@@ -67,7 +66,7 @@ impl Report<'_> {
             div.lanes {
                 @for own in lanes.chunk_by(|a, b| (a.part.vantage, a.feed) == (b.part.vantage, b.feed)) {
                     h3 { (plain(self.survey.name(own[0].part.vantage))) " " span.note { (plain(own[0].feed)) } }
-                    @for lane in own { span.name { (label(lane.stream)) } (self.lane(lane)) }
+                    @for lane in own { span.name { (self.label(lane.stream)) } (self.lane(lane)) }
                 }
                 span {} (labels(self.span_ns))
             }

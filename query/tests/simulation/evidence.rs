@@ -1,17 +1,11 @@
-//! Seeded scenarios, judged against the truth by an oracle that shares no code with the fold.
-//!
-//! `SCENARIOS` sets how many there are.
-
-mod world;
+//! Holds the report of an ordinary world against all that its vantages could have known.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 
-use dz_analysis::cross_site::{Vantage, compare};
 use dz_schemas::Verdict;
 
-use crate::rig::rng;
-use world::{Fate, Site, World};
+use super::world::{self, Fate, Site, World};
 
 /// An era and a number.
 type Number = (usize, u64);
@@ -173,38 +167,26 @@ fn allowed(world: &World, views: &[View], ours: usize, number: Number) -> Vec<Ve
     verdicts
 }
 
-fn record(world: &World, cuts: &mut fastrand::Rng) -> Vec<Vantage> {
-    world.sites.iter().map(|site| world.record(site, cuts)).collect()
-}
-
 #[test]
 fn no_verdict_is_wrong_and_none_is_withheld_where_the_evidence_is_complete() {
-    let (first, mut tally, mut exact) =
-        (rng().u64(..u64::MAX / 2), BTreeMap::<Verdict, u64>::new(), 0);
-    for seed in (first..).take(std::env::var("SCENARIOS").map_or(600, |it| it.parse().unwrap())) {
+    let (mut tally, mut exact) = (BTreeMap::<Verdict, u64>::new(), 0);
+    for seed in super::seeds(600) {
         let (world, mut cuts) =
             (World::new(seed, Ipv4Addr::LOCALHOST), fastrand::Rng::with_seed(seed));
-        let (vantages, recut) = (record(&world, &mut cuts), record(&world, &mut cuts));
-        for (a, b) in vantages.iter().zip(&recut).map(|(a, b)| (&a.findings.gaps, &b.findings.gaps))
-        {
-            assert_eq!(
-                (a.len(), a.iter().zip(b).find(|(a, b)| a != b)),
-                (b.len(), None),
-                "scenario {seed}"
-            );
+        for site in &world.sites {
+            let [a, b] = [(); 2].map(|()| world.fold(site, &mut cuts).gaps);
+            let differing = a.iter().zip(&b).find(|(a, b)| a != b);
+            assert_eq!((a.len(), differing), (b.len(), None), "scenario {seed}");
         }
 
         let views: Vec<_> = world.sites.iter().map(|site| view(&world, site)).collect();
         let mut found = vec![BTreeMap::new(); views.len()];
-        for piece in compare(&vantages) {
-            let era = world.sent
-                [world.sent.partition_point(|it| it.send_ns < piece.gap.before_send_ts.0)]
-            .era;
-            for seq in piece.missing_from..=piece.missing_to {
-                assert!(
-                    found[piece.vantage].insert((era, seq), piece.reason).is_none(),
-                    "scenario {seed}: {piece:?} twice"
-                );
+        for gap in world.report(&world.write(&mut cuts)).iter().filter(|it| !it.at_edge) {
+            let row = &gap.row;
+            let before = world.sent.partition_point(|it| it.send_ns < row.before_send_ts.0);
+            for seq in row.missing_from..=row.missing_to {
+                let earlier = found[gap.vantage].insert((world.sent[before].era, seq), row.reason);
+                assert!(earlier.is_none(), "scenario {seed}: {gap:?} twice");
             }
         }
         for (ours, (found, View { lacks, .. })) in found.iter().zip(&views).enumerate() {
@@ -234,86 +216,4 @@ fn no_verdict_is_wrong_and_none_is_withheld_where_the_evidence_is_complete() {
     }
     println!("{tally:?}, {exact} with only one verdict allowed");
     assert!(tally.len() == 5 && 2 * exact > tally.values().sum());
-}
-
-#[cfg(feature = "rows")]
-#[test]
-fn the_view_in_clickhouse_rules_as_the_report_does() {
-    use dz_schemas::{Origin, Rows};
-    use dz_sinks::RowSink;
-    use dz_sinks::clickhouse::{ClickHouse, Limits};
-
-    let Some(store) = crate::rig::store::Store::with_schema(&crate::rig::Rig::offline()) else {
-        return;
-    };
-    let limits = Limits {
-        batching: Default::default(),
-        max_rows: 1 << 20,
-        max_bytes: 1 << 30,
-        attempts: 1,
-        concurrency: 1,
-    };
-    let (sink, mut rng) = (ClickHouse::new(store.server(), limits), rng());
-    let (mut blocks, mut expected) = (Vec::new(), Vec::new());
-    for nth in 0..std::env::var("SCENARIOS").map_or(100, |it| it.parse().unwrap()) {
-        let mut vantages = record(&World::new(rng.u64(..), Ipv4Addr::from_bits(nth)), &mut rng);
-        // Some of one site's rows have not landed.
-        let late = &mut vantages[0].findings;
-        if nth % 4 == 0 {
-            late.gaps.truncate(late.gaps.len() / 2);
-            late.runs.truncate(late.runs.len() / 2);
-        }
-        for Vantage { site, recorder, findings } in &vantages {
-            let origin =
-                Origin { site: site.clone(), recorder: recorder.clone(), ..Default::default() };
-            let tables = [
-                Rows::of(&findings.runs, &origin),
-                Rows::of(&findings.gaps, &origin),
-                Rows::of(&findings.coverage, &origin),
-            ];
-            blocks.extend(
-                tables
-                    .iter()
-                    .filter(|it| it.len > 0)
-                    .filter_map(|rows| sink.unit("").write(rows).unwrap()),
-            );
-        }
-        expected.extend(compare(&vantages).iter().map(|it| {
-            let (gap, reason) = (it.gap, <&str>::from(it.reason));
-            let mut holders: Vec<_> =
-                it.seen_at.iter().map(|it| &*vantages[*it].recorder).collect();
-            holders.sort_unstable();
-            let place = format!(
-                "{} {} {} {}-{}",
-                gap.source_addr,
-                vantages[it.vantage].recorder,
-                gap.before_ts.0,
-                it.missing_from,
-                it.missing_to
-            );
-            format!(
-                "{place} {} {reason} {} {} {}.",
-                it.reason.verdict(),
-                holders.concat(),
-                it.absent.len(),
-                it.withholding.join("")
-            )
-        }));
-    }
-    sink.post(&mut blocks, &|_| false).unwrap();
-    let found = store.query(
-        "SELECT format('{} {} {} {}-{} {} {} {} {} {}.', source_addr, recorder, toUnixTimestamp64Nano(before_ts), missing_from, missing_to, verdict, reason,
-            arrayStringConcat(arraySort(arrayMap(it -> it.2, seen_at))), absent_sites, arrayStringConcat(withholding_sites))
-         FROM db.sequence_gap_cross_site",
-    );
-    let mut found: Vec<_> = found.lines().collect();
-    found.sort_unstable();
-    expected.sort_unstable();
-    assert_eq!(found.iter().zip(&expected).find(|(a, b)| *a != b), None);
-    assert!(
-        found.len() == expected.len()
-            && ["path", "publisher", "site_withholds"]
-                .iter()
-                .all(|word| found.iter().any(|it| it.contains(word)))
-    );
 }

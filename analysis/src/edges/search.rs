@@ -1,0 +1,58 @@
+//! Gives each run to the silences that other vantages had while it was sent.
+
+use dz_schemas::RunRow;
+use foldhash::HashMap;
+
+use super::heard::{Channel, Counter, Heard, Nanos, Stretch, address};
+use super::silence::{EdgeGap, Silence};
+
+/// Every vantage's silences on one counter.
+#[derive(Default)]
+struct Silences<'a> {
+    /// In order of their starts.
+    all: Vec<Silence<'a>>,
+    /// For each, the greatest end so far.
+    reaches_ns: Vec<Nanos>,
+}
+
+pub struct Edges<'a>(HashMap<(Channel, Counter), Silences<'a>>);
+
+impl<'a> Edges<'a> {
+    /// Takes what each vantage heard.
+    pub fn new(vantages: &'a [Heard]) -> Self {
+        let mut counters = HashMap::<_, Silences<'_>>::default();
+        counters.extend(vantages.iter().flat_map(Heard::counters).map(|it| (it, <_>::default())));
+        for (&(channel, counter), Silences { all, reaches_ns }) in &mut counters {
+            for (vantage, heard) in vantages.iter().enumerate() {
+                all.extend(Silence::all(vantage, heard, channel, counter));
+            }
+            all.sort_by_key(|it| it.sent_ns().0);
+            reaches_ns.extend(all.iter().scan(Nanos::MIN, |reach_ns, it| {
+                *reach_ns = it.sent_ns().1.max(*reach_ns);
+                Some(*reach_ns)
+            }));
+        }
+        Self(counters)
+    }
+
+    pub fn add_runs(&mut self, holder: usize, runs: &[RunRow]) {
+        for run in runs {
+            let address = address(run.group_addr, run.instance(), run.shared_counter);
+            let Some(Silences { all, reaches_ns }) = self.0.get_mut(&address) else { continue };
+            let stretch = Stretch::of_run(run);
+            let first = reaches_ns.partition_point(|ns| *ns < stretch.first.send_ns);
+            let end = all.partition_point(|it| it.sent_ns().0 <= stretch.last.send_ns);
+            all[first.min(end)..end].iter_mut().for_each(|it| it.offer(holder, run, stretch));
+        }
+    }
+
+    /// In order of time.
+    pub fn finish(self) -> Vec<EdgeGap> {
+        let silences = self.0.into_values().flat_map(|it| it.all);
+        let mut gaps: Vec<_> = silences.flat_map(Silence::gaps).collect();
+        gaps.sort_by_key(|EdgeGap { vantage, row, .. }| {
+            (row.after_ts, *vantage, row.instance(), row.group_addr, row.before_send_ts)
+        });
+        gaps
+    }
+}

@@ -1,0 +1,19 @@
+//! Seeded worlds, whose reports are held against oracles that share no code with the report.
+//!
+//! `SCENARIOS` sets how many there are, and `SCENARIO` runs the one that a failure names.
+
+mod evidence;
+mod files;
+mod troubled;
+mod truth;
+mod world;
+
+fn seeds(count: u64) -> std::ops::Range<u64> {
+    let number = |name| std::env::var(name).ok().map(|it| it.parse::<u64>().unwrap());
+    if let Some(only) = number("SCENARIO") {
+        return only..only + 1;
+    }
+    let first = number("SEED").unwrap_or_else(|| fastrand::u64(..u64::MAX / 2));
+    println!("SEED={first}");
+    first..first + number("SCENARIOS").unwrap_or(count)
+}
