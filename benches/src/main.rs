@@ -41,6 +41,8 @@ enum Suite {
     Service,
     /// Ten times the input
     Scale,
+    /// 20 sites against 5
+    Sites,
     /// Each ClickHouse view
     Views,
     /// On one of two hosts: send each of --rates
@@ -108,6 +110,7 @@ fn main() -> anyhow::Result<()> {
         Suite::Market => offline::market_data(&bench),
         Suite::Service => scale::service(&bench),
         Suite::Scale => scale::tenfold(&bench),
+        Suite::Sites => scale::sites(&bench),
         Suite::Views => scale::views(&bench),
         Suite::Send | Suite::Record => anyhow::bail!("send and record each run alone"),
     })

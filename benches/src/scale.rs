@@ -7,6 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use dz_runtime::cpus;
+use dz_storage::ObjectHeader;
 use dz_wire::Feed;
 use dz_wire::synth::{Plan, Publisher, VenuePlan};
 
@@ -59,6 +60,37 @@ fn files(objects: &mut Objects, count: u64) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// CPU time and peak memory.
+fn cost(dir: &Path, script: &str) -> anyhow::Result<String> {
+    let seconds = shell(dir, &format!("command time -qf '%M kB' -o peak {script}"))?.cpu_ns / 1e9;
+    let peak = number_before(&std::fs::read_to_string(dir.join("peak"))?, "kB")? / 1024.0;
+    Ok(format!("{seconds:.2} s, {peak:.0} MiB"))
+}
+
+/// Each site has 200,000 gaps: half that all have, and half of its own.
+pub fn sites(bench: &Bench) -> anyhow::Result<()> {
+    let (dir, started_ns) = (bench.scratch()?, dz_runtime::wall_ns());
+    for site in 0..20 {
+        let name = format!("s{site:02}");
+        let mut objects = Objects::with(&dir.path().join(&name), ObjectHeader::synthetic(&name))?;
+        objects.now_ns = started_ns;
+        let (mut publisher, mut own) = (Publisher::new(quotes(Kind::Small, 600_000)), 0);
+        for nth in 0..600_000 {
+            own = if nth % 6 == 0 { fastrand::u64(2..5) } else { own };
+            let heard = publisher.next_datagram().filter(|_| nth % 6 != 0 && nth % 6 != own);
+            heard.map(|it| objects.push(&it)).transpose()?;
+        }
+        objects.rotate()?;
+    }
+    let [few, all] =
+        ["s0[0-4]", "s*"].map(|it| cost(dir.path(), &format!("dz-recorder report {it}")));
+    row(
+        "`report`, with 200,000 gaps at each site | 5 sites | 20 sites",
+        format!("CPU and peak memory | {} | {}", few?, all?),
+    );
+    Ok(())
+}
+
 pub fn tenfold(bench: &Bench) -> anyhow::Result<()> {
     type Make = fn(&mut Objects, u64) -> anyhow::Result<()>;
     let [report, judge, load] =
@@ -82,14 +114,7 @@ pub fn tenfold(bench: &Bench) -> anyhow::Result<()> {
         };
         let dirs = [prepare(count / 10)?, prepare(count)?];
         for (name, script) in commands {
-            let cells = |dir: &Path| {
-                let seconds =
-                    shell(dir, &format!("command time -qf '%M kB' -o peak {script}"))?.cpu_ns / 1e9;
-                let peak =
-                    number_before(&std::fs::read_to_string(dir.join("peak"))?, "kB")? / 1024.0;
-                anyhow::Ok(format!("{seconds:.2} s, {peak:.0} MiB"))
-            };
-            let (tenth, whole) = (cells(dirs[0].path())?, cells(dirs[1].path())?);
+            let (tenth, whole) = (cost(dirs[0].path(), script)?, cost(dirs[1].path(), script)?);
             row(
                 "Input | Command | CPU and peak memory | With a tenth of it",
                 format!("{count} {what} | {name} | {whole} | {tenth}"),

@@ -51,7 +51,7 @@ pub fn group(nth: u8) -> Ipv4Addr {
 /// One site's objects.
 pub struct Objects {
     writer: ArchiveWriter,
-    now_ns: u64,
+    pub now_ns: u64,
     pub datagrams: u64,
     pub messages: u64,
     pub bytes: u64,
@@ -63,7 +63,10 @@ impl Objects {
     }
 
     pub fn of_feed(dir: &Path, nth: u8) -> anyhow::Result<Self> {
-        let header = ObjectHeader { feed: format!("f{nth}"), ..ObjectHeader::synthetic("ams") };
+        Self::with(dir, ObjectHeader { feed: format!("f{nth}"), ..ObjectHeader::synthetic("ams") })
+    }
+
+    pub fn with(dir: &Path, header: ObjectHeader) -> anyhow::Result<Self> {
         let (writer, now_ns) = (ArchiveWriter::new(dir, header)?, dz_runtime::wall_ns());
         Ok(Self { writer, now_ns, datagrams: 0, messages: 0, bytes: 0 })
     }

@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 use crate::era::Era;
 use crate::facts::{Arrivals, ChannelKey, Fact, Fit, Gap, Listener, Stream};
 use crate::held::around_restart;
-use crate::mark::Mark;
+use crate::mark::{Hole, Mark};
 use crate::series::{Series, Turn};
 
 /// The score from which the ports count as sharing a counter.
 const SHARED_FROM: i8 = 2;
+const SCORE_MAX: i8 = 64;
 /// At or below this, the shared reading is not worth keeping up.
 const SEPARATE_FROM: i8 = -8;
 
@@ -92,7 +93,7 @@ impl Channel {
             None if joint.is_some_and(|era| era.awaits(mark)) => 2,
             _ => -4,
         };
-        self.score = (self.score + weight).clamp(2 * SEPARATE_FROM, 64);
+        self.score = (self.score + weight).clamp(2 * SEPARATE_FROM, SCORE_MAX);
         if self.is_shared() != was_shared
             && let Some((from_ns, to_ns)) = self.untold_ns.take()
         {
@@ -107,6 +108,9 @@ impl Channel {
 
     /// Marks the newest hole of each port, if another port's highest number belongs in it.
     pub fn cross_holes(&mut self) {
+        if self.ports.len() == 1 || self.score == SCORE_MAX {
+            return;
+        }
         for other in 0..self.ports.len() {
             let Some(&Era { session, high, .. }) = self.ports[other].series.eras.last() else {
                 continue;
@@ -201,7 +205,7 @@ impl Channel {
                 }
             }
             let is_told = match fact {
-                Fact::Held { .. } | Fact::Unaccounted { .. } => is_believed,
+                Fact::HeldAlone { .. } | Fact::Unaccounted { .. } => is_believed,
                 _ => counter != Counter::Joint,
             };
             if is_told {
@@ -220,7 +224,10 @@ impl Channel {
     }
 
     /// Tells which numbers the era at `at` holds, up to its first open hole.
-    pub fn tell_run(&mut self, counter: Counter, at: usize, to: &mut impl Listener) {
+    pub fn tell_run<L: Listener>(&mut self, counter: Counter, at: usize, to: &mut L) {
+        if !L::WANTS_NUMBERS {
+            return;
+        }
         let series = self.series_mut(counter);
         let run = series.eras[at].take_run().map(|run| match run {
             Fact::Held { first, last, .. }
@@ -235,7 +242,10 @@ impl Channel {
         });
         match run {
             Some(run) if self.believes(counter) => {
-                around_restart(run, self.restarted_ns, |fact| to.fact(self.stream(counter), fact))
+                let began_ns = self.series(counter).eras[at].anchor.send_ns;
+                around_restart(run, self.restarted_ns.filter(|ns| began_ns < Some(*ns)), |fact| {
+                    to.fact(self.stream(counter), fact)
+                })
             }
             Some(Fact::Held { first, last, .. }) => {
                 let (from_ns, to_ns) = self.untold_ns.unwrap_or((first.recv_ns, last.recv_ns));
@@ -245,40 +255,49 @@ impl Channel {
         }
     }
 
-    /// Closes the oldest hole of the era at `at`. It is a gap if its series is believed.
-    pub fn close_hole(
+    /// Closes the oldest `count` holes of the era at `at`, of which `due` have waited their time.
+    /// They are gaps if their series is believed.
+    pub fn close_holes<L: Listener>(
         &mut self,
         counter: Counter,
         at: usize,
-        to: &mut impl Listener,
-    ) -> Option<Gap> {
-        self.tell_run(counter, at, to);
-        let hole = self.series_mut(counter).eras[at].close_oldest_hole();
-        let hole = hole.filter(|_| self.believes(counter))?;
+        count: usize,
+        due: usize,
+        to: &mut L,
+    ) {
         let series = self.series(counter);
-        let era = &series.eras[at];
+        let Era { session, index, certain, anchor, .. } = series.eras[at];
         // Eras are told for each port, so a joint one goes by its port's anchor.
-        let is_same =
-            |it: &&Era| it.session == era.session && it.anchor.position >= era.anchor.position;
-        let mut of_port = self.port(counter).series.eras.iter();
-        let told = of_port.find(is_same).filter(|_| counter == Counter::Joint).unwrap_or(era);
+        let is_same = |it: &&Era| it.session == session && it.anchor.position >= anchor.position;
+        let of_port = self.port(counter).series.eras.iter().find(is_same);
+        let anchor = of_port.filter(|_| counter == Counter::Joint).map_or(anchor, |it| it.anchor);
+        let (spanned, alike) = (series.span(), series.in_same_session(at));
+        for nth in 0..count {
+            self.tell_run(counter, at, to);
+            let hole = self.series_mut(counter).eras[at].close_oldest_hole().expect("counted");
+            if L::WANTS_NUMBERS && self.believes(counter) {
+                let gap = Gap {
+                    hole,
+                    session,
+                    era: index,
+                    era_anchor_ns: anchor.recv_ns,
+                    era_certain: certain,
+                    spanned,
+                    doubtful: self.doubts(&hole) || self.series(counter).doubts(at, &alike, &hole),
+                    closed_early: nth >= due,
+                };
+                to.fact(self.stream(counter), &Fact::Gap(gap));
+            }
+        }
+    }
+
+    /// Whether the channel's other ports leave `hole` in doubt.
+    fn doubts(&self, hole: &Hole) -> bool {
         let spans_restart =
             hole.before.send_ns < self.restarted_ns && self.restarted_ns < hole.after.send_ns;
         // A second publisher on one port also hides whether the ports share a counter.
         let has_rival = self.ports.iter().any(|it| it.series.ambiguity.has_rival(hole.opened_ns));
-        Some(Gap {
-            hole,
-            session: era.session,
-            era: era.index,
-            era_anchor_ns: told.anchor.recv_ns,
-            era_certain: era.certain,
-            spanned: series.span(),
-            doubtful: self.score == SHARED_FROM - 1
-                || spans_restart
-                || has_rival
-                || series.doubts(at, &hole),
-            closed_early: false,
-        })
+        self.score == SHARED_FROM - 1 || spans_restart || has_rival
     }
 
     pub fn tell_arrivals(&mut self, to: &mut impl Listener) {

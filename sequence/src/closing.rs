@@ -4,7 +4,7 @@ use dz_wire::SECOND;
 
 use crate::channel::{Channel, Counter};
 use crate::era::Era;
-use crate::facts::{Fact, Gap, Listener, OpenGap};
+use crate::facts::{Listener, OpenGap};
 use crate::limits::{ERAS_MAX, INSTANCES_MAX, is_due};
 use crate::series::Series;
 use crate::state::Engine;
@@ -63,12 +63,8 @@ impl Schedule {
     fn close(self, channel: &mut Channel, counter: Counter, to: &mut impl Listener) {
         for at in 0..channel.series(counter).eras.len() {
             let eras = &channel.series(counter).eras;
-            let due = self.due(&eras[at]);
-            for nth in 0..self.closing(eras, at) {
-                if let Some(gap) = channel.close_hole(counter, at, to) {
-                    let gap = Gap { closed_early: nth >= due, ..gap };
-                    to.fact(channel.stream(counter), &Fact::Gap(gap));
-                }
+            if let count @ 1.. = self.closing(eras, at) {
+                channel.close_holes(counter, at, count, self.due(&eras[at]), to);
             }
         }
         while let [oldest, next, ..] = &channel.series(counter).eras[..]

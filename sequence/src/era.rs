@@ -21,6 +21,20 @@ const EARLY_AFTER: u64 = 256;
 /// Past this many that have not been told, every other one goes.
 const WAYPOINTS_MAX: usize = 4096;
 
+/// Where the run that has not been told yet starts.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct RunStart {
+    first: Mark,
+    /// That arrival ended the run before, and so has been told.
+    is_told: bool,
+}
+
+impl RunStart {
+    fn at(first: Mark) -> Self {
+        Self { first, is_told: false }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Era {
     #[serde(alias = "reset_count")]
@@ -42,8 +56,7 @@ pub(crate) struct Era {
     waypoints: VecDeque<Waypoint>,
     /// In order of number, which is also the order in which they fall due.
     pub holes: VecDeque<Hole>,
-    /// Where the run that has not been told yet starts, and whether that arrival has been.
-    run_from: (Mark, bool),
+    run_from: RunStart,
     /// The ordinal of the latest object in which this era was told; 0 if there is none.
     pub listed_in: u64,
     closed: VecDeque<(u64, u64)>,
@@ -68,7 +81,7 @@ impl Era {
             early: None,
             waypoints: VecDeque::new(),
             holes: VecDeque::new(),
-            run_from: (anchor, false),
+            run_from: RunStart::at(anchor),
             listed_in: 0,
             closed: VecDeque::new(),
             has_several_senders: false,
@@ -118,7 +131,8 @@ impl Era {
             return self.take_lower(mark, now_ns);
         }
         let first = self.holes.partition_point(|hole| hole.after.seq <= mark.seq);
-        let end = self.holes.partition_point(|hole| hole.before.end() < mark.end());
+        let end =
+            first + self.holes.range(first..).take_while(|it| it.before.end() < mark.end()).count();
         let Some(oldest) = self.holes.get(first).copied().filter(|_| first < end) else {
             return (self.take_closed(&mark), 0);
         };
@@ -169,7 +183,7 @@ impl Era {
             let (anchor, here) = (self.anchor.position, mark.position);
             self.holes.push_front(Hole { slots: (anchor.min(here), anchor.max(here)), ..hole });
         }
-        (self.low, self.run_from) = (mark, (mark, false));
+        (self.low, self.run_from) = (mark, RunStart::at(mark));
         (Fit::Reordered, mark.position.saturating_sub(self.anchor.position))
     }
 
@@ -201,7 +215,7 @@ impl Era {
     /// Call [`Self::take_run`] first.
     pub fn close_oldest_hole(&mut self) -> Option<Hole> {
         let hole = self.holes.pop_front()?;
-        self.run_from = (hole.after, false);
+        self.run_from = RunStart::at(hole.after);
         self.closed.push_back(hole.missing());
         self.bound_closed();
         Some(hole)
@@ -210,11 +224,12 @@ impl Era {
     /// What is held up to the first open hole, unless it has been taken.
     pub fn take_run(&mut self) -> Option<Fact> {
         let last = self.holes.front().map_or(self.high, |hole| hole.before);
-        let (first, is_taken) = std::mem::replace(&mut self.run_from, (last, true));
+        let next = RunStart { first: last, is_told: true };
+        let RunStart { first, is_told } = std::mem::replace(&mut self.run_from, next);
         let passed = self.waypoints.partition_point(|it| it.seq <= last.seq);
         let between = |it: &Waypoint| first.seq < it.seq && it.seq < last.seq;
         let waypoints = self.waypoints.drain(..passed).filter(between).collect();
-        let is_new = last.end() > if is_taken { first.end() } else { first.seq };
+        let is_new = last.end() > if is_told { first.end() } else { first.seq };
         is_new.then_some(Fact::Held { session: self.session, first, last, waypoints })
     }
 

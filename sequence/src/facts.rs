@@ -87,6 +87,11 @@ pub enum Fact {
         /// Of those between: the first of each second, and both sides of a pause or a step back.
         waypoints: Vec<Waypoint>,
     },
+    /// This arrived apart from any run, as one that is late does.
+    HeldAlone {
+        session: u64,
+        mark: Mark,
+    },
     Gap(Gap),
     /// Something arrived between these receive times that no [`Fact::Held`] may cover.
     Unaccounted {
@@ -156,6 +161,9 @@ impl Arrivals {
 
 /// Is told what the engine finds.
 pub trait Listener {
+    /// If not, it is spared the gaps and the runs.
+    const WANTS_NUMBERS: bool = true;
+
     fn fact(&mut self, stream: Stream<'_>, fact: &Fact);
 
     /// Some of `open` are about to be told as facts, in this order. `slot` is the present one, and
@@ -174,6 +182,8 @@ pub trait Listener {
 }
 
 impl Listener for () {
+    const WANTS_NUMBERS: bool = false;
+
     fn fact(&mut self, _: Stream<'_>, _: &Fact) {}
 }
 
@@ -182,6 +192,8 @@ impl Listener for () {
 pub struct Placements(pub Vec<(ChannelKey, Placement)>);
 
 impl Listener for Placements {
+    const WANTS_NUMBERS: bool = false;
+
     fn fact(&mut self, stream: Stream<'_>, fact: &Fact) {
         if let Fact::Placed(placement) = fact {
             self.0.push((stream.channel, *placement));

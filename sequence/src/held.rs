@@ -3,10 +3,6 @@
 use crate::facts::Fact;
 use crate::mark::{Mark, Waypoint};
 
-pub(crate) fn held_alone(session: u64, mark: Mark) -> Fact {
-    Fact::Held { session, first: mark, last: mark, waypoints: Vec::new() }
-}
-
 /// Tells what `run` proves, given that the publisher restarted at the send time `restarted_ns`. A quiet
 /// port's numbers can seem to run on across that, and it is not known which came on which side.
 pub(crate) fn around_restart(run: Fact, restarted_ns: Option<u64>, mut tell: impl FnMut(&Fact)) {

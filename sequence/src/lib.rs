@@ -57,6 +57,6 @@ pub use facts::{
 };
 pub use limits::{GAP_OPEN_NS, INSTANCES_MAX, REACH_KEPT_NS, STAMPS_DISORDER_NS};
 pub use mark::{Hole, Mark, Waypoint};
-pub use reorder::{Numbering, Reorder, Resumed, StartWait, Step};
+pub use reorder::{Numbering, Patience, Reorder, Resumed, Step};
 pub use run::Run;
 pub use state::Engine;

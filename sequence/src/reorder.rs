@@ -11,8 +11,6 @@ use serde::{Deserialize, Serialize};
 use crate::facts::{Fit, Placement, Taken};
 use crate::limits::is_due;
 
-/// Bytes that wait for a missing datagram. Past this, it is given up early.
-const WAITING_MAX: usize = 64 << 20;
 /// The engine's ordinals start at 1.
 const UNKNOWN_ERA: u32 = 0;
 
@@ -29,8 +27,11 @@ pub enum Step<'a, T> {
     Datagram(T),
     /// Its turn has passed.
     Late(T),
-    /// Its number has been given out in this era.
-    Duplicate(T),
+    /// Another had its number: the `original`, or if that is unset one that this era has given out.
+    Duplicate {
+        copy: T,
+        original: Option<&'a T>,
+    },
     /// A duplicate from an era that is over.
     OldCopy(T),
     Stray(T),
@@ -60,12 +61,15 @@ impl From<&Envelope> for Numbering {
     }
 }
 
-/// How long a port's first datagram waits for lower numbers: until either limit is passed. Nothing
-/// is known to be missing there, so it need not wait as long as a gap does.
+/// How long datagrams wait, besides for as long as a gap is open.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct StartWait {
-    pub datagrams: usize,
-    pub ns: u64,
+pub struct Patience {
+    /// A port's first datagram waits for lower numbers until either of these is passed. Nothing is
+    /// known to be missing there, so it need not wait as long as a gap does.
+    pub first_datagrams: usize,
+    pub first_ns: u64,
+    /// With more than this waiting, a missing datagram is given up early.
+    pub bytes: usize,
 }
 
 /// A datagram that an earlier release left waiting.
@@ -140,19 +144,19 @@ pub struct Reorder<T> {
     blind: VecDeque<(u64, u64)>,
     /// Of all that waits.
     bytes: usize,
-    start: StartWait,
+    patience: Patience,
 }
 
 impl<T> Default for Reorder<T> {
     fn default() -> Self {
-        Self::new(StartWait { datagrams: 8, ns: SECOND / 2 })
+        Self::new(Patience { first_datagrams: 8, first_ns: SECOND / 2, bytes: 64 << 20 })
     }
 }
 
 impl<T> Reorder<T> {
-    pub fn new(start: StartWait) -> Self {
+    pub fn new(patience: Patience) -> Self {
         let (ports, era, shares_counter, unplaced, passed_over, blind, bytes) = Default::default();
-        Self { ports, era, shares_counter, unplaced, passed_over, blind, bytes, start }
+        Self { ports, era, shares_counter, unplaced, passed_over, blind, bytes, patience }
     }
 
     /// One that has given out the numbers of `session` below each role's `next`.
@@ -228,7 +232,7 @@ impl<T> Reorder<T> {
         };
         let Some(found) = found else { return };
         let mut waiting = Waiting { placement, since_ns: now_ns, ..found };
-        if matches!(placement.fit, Fit::Late | Fit::Stray) {
+        if matches!(placement.fit, Fit::Late | Fit::Stray | Fit::Duplicate) {
             return self.passed_over.push_back(waiting);
         }
         let port = self.port_of(&waiting.numbering);
@@ -258,13 +262,14 @@ impl<T> Reorder<T> {
     pub fn release(&mut self, now_ns: Option<u64>, mut step: impl FnMut(Step<'_, T>)) {
         while let Some(it) = self.passed_over.pop_front() {
             self.bytes -= it.bytes;
-            step(match it.placement.fit {
-                Fit::Stray => Step::Stray(it.item),
-                _ => Step::Late(it.item),
-            });
+            match it.placement.fit {
+                Fit::Duplicate => self.pass_over_copy(it, &mut step),
+                Fit::Stray => step(Step::Stray(it.item)),
+                _ => step(Step::Late(it.item)),
+            }
         }
         while self.bytes > 0 {
-            let now_ns = now_ns.filter(|_| self.bytes <= WAITING_MAX);
+            let now_ns = now_ns.filter(|_| self.bytes <= self.patience.bytes);
             let at = self.next_port();
             let turn = at.map_or(u64::MAX, |at| self.ports[at].queue[0].turn);
             let unplaced = self.unplaced.first().map(|it| it.turn).filter(|_| now_ns.is_some());
@@ -281,6 +286,22 @@ impl<T> Reorder<T> {
         }
     }
 
+    fn pass_over_copy(&mut self, copy: Waiting<T>, step: &mut impl FnMut(Step<'_, T>)) {
+        let at = self.port_of(&copy.numbering);
+        let (port, place) =
+            (&self.ports[at], |it: &Waiting<T>| (it.placement.era, it.numbering.seq));
+        let may_wait = port.queue.front().is_some_and(|it| place(it) <= place(&copy));
+        let found = may_wait.then(|| port.queue.binary_search_by_key(&place(&copy), place));
+        let original = found.and_then(Result::ok).map(|at| &port.queue[at].item);
+        let is_current = port.standing == Standing::Current
+            && port.era.is_none_or(|era| era == copy.placement.era);
+        if original.is_some() || is_current {
+            step(Step::Duplicate { copy: copy.item, original });
+        } else {
+            step(Step::OldCopy(copy.item));
+        }
+    }
+
     /// False if the first that waits on this port has to wait on.
     fn release_head(
         &mut self,
@@ -288,14 +309,6 @@ impl<T> Reorder<T> {
         now_ns: Option<u64>,
         step: &mut impl FnMut(Step<'_, T>),
     ) -> bool {
-        let port = &mut self.ports[at];
-        if let Some(copy) = port.queue.pop_front_if(|it| it.placement.fit == Fit::Duplicate) {
-            self.bytes -= copy.bytes;
-            let is_current = port.standing == Standing::Current
-                && port.era.is_none_or(|era| era == copy.placement.era);
-            step(if is_current { Step::Duplicate(copy.item) } else { Step::OldCopy(copy.item) });
-            return true;
-        }
         let is_current = self.enter_era(at, step);
         let (expected, port) = (self.expected(at), &self.ports[at]);
         let Waiting { numbering: it, placement, since_ns, .. } = port.queue[0];
@@ -307,7 +320,8 @@ impl<T> Reorder<T> {
                 Some(_) => !is_due(since_ns, now_ns) || !self.unplaced.is_empty(),
                 None => {
                     let waiting: usize = self.ports.iter().map(|port| port.queue.len()).sum();
-                    waiting <= self.start.datagrams && now_ns.abs_diff(since_ns) <= self.start.ns
+                    waiting <= self.patience.first_datagrams
+                        && now_ns.abs_diff(since_ns) <= self.patience.first_ns
                 }
             };
             if now_ns.is_some_and(is_open) {

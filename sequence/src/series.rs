@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use crate::ambiguity::Ambiguity;
 use crate::era::Era;
 use crate::facts::{Fact, Fit, Placement};
-use crate::held::held_alone;
 use crate::limits::{ERAS_MAX, is_due};
 use crate::mark::{Hole, Mark};
 
@@ -111,10 +110,17 @@ impl Series {
                 return self.suspect(mark, turn);
             }
         }
+        // The newest era was one straggler from an era that went unheard, and the real one goes on.
+        if let [.., real, lone] = &mut self.eras[..]
+            && (real.session == session && lone.session != session && lone.low == lone.high)
+            && (lone.high.send_ns < real.low.send_ns && real.high.send_ns < mark.send_ns)
+        {
+            std::mem::swap(real, lone);
+        }
         let home = self.home(session, &mark, turn.now_ns);
         let is_before_home = home.is_none_or(|at| mark.send_ns < self.eras[at].low.send_ns);
-        if let Some(ended) = self.ended_home(session, &mark).filter(|_| is_before_home) {
-            turn.facts.push(held_alone(session, mark));
+        if let Some(ended) = is_before_home.then(|| self.ended_home(session, &mark)).flatten() {
+            turn.facts.push(Fact::HeldAlone { session, mark });
             return self.tell(&mark, ended.index, Fit::Late, turn);
         }
         match home {
@@ -122,7 +128,7 @@ impl Series {
                 if let Some(lone) =
                     self.lone_suspect.take().filter(|it| it.position > self.eras[at].high.position)
                 {
-                    turn.facts.push(held_alone(session, lone));
+                    turn.facts.push(Fact::HeldAlone { session, mark: lone });
                 }
                 self.open(session, mark, turn)
             }
@@ -205,7 +211,7 @@ impl Series {
         }
         let (fit, disorder) = era.take(mark, turn.now_ns);
         if fit == Fit::Late {
-            turn.facts.push(held_alone(session, mark));
+            turn.facts.push(Fact::HeldAlone { session, mark });
         }
         turn.disorder = turn.disorder.max(disorder);
         self.tell(&mark, self.eras[at].index, fit, turn);
@@ -261,7 +267,7 @@ impl Series {
             turn.restarted_ns =
                 if follows_restart { turn.restarted_ns } else { suspects[0].send_ns };
             if let Some(lone) = lone.filter(|_| bears_out) {
-                turn.facts.push(held_alone(session, lone));
+                turn.facts.push(Fact::HeldAlone { session, mark: lone });
             }
             // A stray may have come just before the restart.
             let first = suspects.windows(2).position(|it| rises(&it)).filter(|_| !bears_out);
@@ -296,7 +302,7 @@ impl Series {
             if era.is_wild(mark) || mark.seq < era.low.seq && mark.send_ns > era.high.send_ns {
                 // It may be a late one from before the publisher's clock stepped back.
                 if !era.is_wild(mark) && self.ambiguity.repeats_times(mark.recv_ns, mark.recv_ns) {
-                    turn.facts.push(held_alone(era.session, *mark));
+                    turn.facts.push(Fact::HeldAlone { session: era.session, mark: *mark });
                 }
                 self.tell(mark, era.index, Fit::Stray, turn);
             } else {
@@ -311,23 +317,27 @@ impl Series {
         }
     }
 
-    /// Whether `hole`, of the era at `at`, is no gap on another reading of the traffic.
-    pub fn doubts(&self, at: usize, hole: &Hole) -> bool {
-        let own = &self.eras[at];
-        let mut others =
-            self.eras.iter().filter(|it| it.session == own.session && it.index != own.index);
-        own.doubts(hole)
+    /// Where the other eras are that have the session of the one at `at`.
+    pub fn in_same_session(&self, at: usize) -> Vec<usize> {
+        let others = (0..self.eras.len()).filter(|other| *other != at);
+        others.filter(|other| self.eras[*other].session == self.eras[at].session).collect()
+    }
+
+    /// Whether `hole`, of the era at `at`, is no gap on another reading of the traffic. `alike` is
+    /// from [`Self::in_same_session`].
+    pub fn doubts(&self, at: usize, alike: &[usize], hole: &Hole) -> bool {
+        self.eras[at].doubts(hole)
             || self.ambiguity.repeats_times(hole.before.recv_ns, hole.after.recv_ns)
-            || others.any(|era| era.confuses(hole))
+            || alike.iter().any(|other| self.eras[*other].confuses(hole))
     }
 
     /// Whether the numbers that arrived between these times may be another era's or publisher's.
     pub fn is_ambiguous(&self, at: usize, from_ns: u64, to_ns: u64) -> bool {
         let sessions =
             self.eras.iter().map(|it| it.session).chain(self.ended.iter().map(|it| it.session));
-        let reuses_numbers = sessions.filter(|it| *it == self.eras[at].session).count() > 1;
+        let reuses_numbers = || sessions.filter(|it| *it == self.eras[at].session).count() > 1;
         self.ambiguity.has_rival(to_ns)
-            || (reuses_numbers && self.ambiguity.repeats_times(from_ns, to_ns))
+            || (self.ambiguity.repeats_times(from_ns, to_ns) && reuses_numbers())
     }
 
     pub fn end_oldest_era(&mut self) {

@@ -15,12 +15,12 @@ use crate::{DEFAULT_LEVEL, ObjectHeader, ObjectWriter, compressor, durable};
 pub(crate) type Compressed = BufWriter<zstd::Encoder<'static, fs::File>>;
 
 /// The directory that a chain of either kind of object is published in, and how far it has got.
-pub(crate) struct Shelf {
+pub(crate) struct ChainDir {
     dir: PathBuf,
     pub next: Chain,
 }
 
-impl Shelf {
+impl ChainDir {
     pub fn new(dir: &Path) -> io::Result<Self> {
         fs::create_dir_all(dir)?;
         let run = RunId(UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64);
@@ -60,7 +60,7 @@ impl Shelf {
 
 /// Writes objects and manifests into one directory. Call [`Self::rotate`] to publish the last.
 pub struct ArchiveWriter {
-    shelf: Shelf,
+    chain_dir: ChainDir,
     header: ObjectHeader,
     rotate_bytes: u64,
     open: Option<ObjectWriter<Compressed>>,
@@ -68,7 +68,7 @@ pub struct ArchiveWriter {
 
 impl ArchiveWriter {
     pub fn new(dir: &Path, header: ObjectHeader) -> io::Result<Self> {
-        Ok(Self { shelf: Shelf::new(dir)?, header, rotate_bytes: 256 << 20, open: None })
+        Ok(Self { chain_dir: ChainDir::new(dir)?, header, rotate_bytes: 256 << 20, open: None })
     }
 
     /// Publishes each object once it holds this much, before compression.
@@ -79,7 +79,7 @@ impl ArchiveWriter {
 
     /// Names the run, which is otherwise the time. A fixed name makes the output repeatable.
     pub fn in_run(mut self, run: RunId) -> Self {
-        self.shelf.next.id.run_id = run.to_string();
+        self.chain_dir.next.id.run_id = run.to_string();
         self
     }
 
@@ -106,12 +106,12 @@ impl ArchiveWriter {
 
     /// Publishes what has been written, if anything, and returns the object's path.
     pub fn rotate(&mut self) -> io::Result<Option<PathBuf>> {
-        self.open.take().map(|writer| self.shelf.publish(writer.finish())).transpose()
+        self.open.take().map(|writer| self.chain_dir.publish(writer.finish())).transpose()
     }
 
     fn writer(&mut self) -> io::Result<&mut ObjectWriter<Compressed>> {
         if self.open.is_none() {
-            let (out, chain) = (self.shelf.create()?, self.shelf.next.clone());
+            let (out, chain) = (self.chain_dir.create()?, self.chain_dir.next.clone());
             self.open = Some(ObjectWriter::new(out, self.header.clone(), chain)?);
         }
         Ok(self.open.as_mut().expect("just opened"))

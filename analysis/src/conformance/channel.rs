@@ -2,19 +2,22 @@
 
 use std::net::Ipv4Addr;
 
-use dz_sequence::{Engine, GAP_OPEN_NS, Numbering, Placements, Reorder, StartWait, Step};
+use dz_sequence::{Engine, GAP_OPEN_NS, Numbering, Patience, Placements, Reorder, Step};
 use dz_wire::{Datagram, Envelope, Feed, Header, PortRole, SECOND};
 use serde::{Deserialize, Serialize};
 
 use super::era::Era;
+use super::options::Options;
 use super::port::{Digests, Held};
-use super::tally::{At, Doubt, Outcome, Tallies, breach};
-use super::{Options, Rule};
+use super::rules::Rule;
+use super::tally::{At, Doubt, Outcome, Tallies, breach, too_long};
 
 /// An era this short could end just where the next one's loss does, by chance.
 const CONTINUED_MIN: u64 = 8;
 /// A number that is used again this near the highest is a repeat, and further back a restart.
 const REPEAT_MAX: u64 = 16;
+/// Bytes that wait for a missing datagram. One that comes after that is late, which blames nobody.
+const WAITING_MAX: usize = 2 << 20;
 /// Buffers that are kept for the next datagrams that have to wait.
 const SPARES_MAX: usize = 4096;
 
@@ -70,7 +73,11 @@ impl Channel {
             is_alone,
             tallies,
             engine,
-            reorder: Reorder::new(StartWait { datagrams: options.reorder_window, ns: GAP_OPEN_NS }),
+            reorder: Reorder::new(Patience {
+                first_datagrams: options.reorder_window,
+                first_ns: GAP_OPEN_NS,
+                bytes: WAITING_MAX,
+            }),
             placements,
             spares,
             digests,
@@ -155,7 +162,7 @@ impl Channel {
                     self.spares.push(payload);
                 }
             }
-            Step::Duplicate(held) => self.repeated(&held, feed, options),
+            Step::Duplicate { copy, original } => self.repeated(&copy, original, feed, options),
             Step::Stray(held) => self.stray(&held, feed, options),
             Step::Late(held) | Step::OldCopy(held) => self.late(&held, feed, options),
             Step::Blind { .. } => self.was_blind = [true; 3],
@@ -175,15 +182,15 @@ impl Channel {
         self.era.judge::<false>(&held.at, bytes, feed, options, &mut self.tallies);
     }
 
-    /// Its number has been judged.
-    fn repeated(&mut self, held: &Held, feed: Feed, options: &Options) {
+    /// Its number has been judged, unless the `original` still waits.
+    fn repeated(&mut self, held: &Held, original: Option<&Held>, feed: Feed, options: &Options) {
         let (at, port) = (&held.at, held.at.role as usize);
-        let Some(latest) = self.era.runs[port].latest else {
+        let Some(latest) = original.map(|it| it.at).or(self.era.runs[port].latest) else {
             return self.late(held, feed, options);
         };
         let is_newer = at.send_ns > latest.send_ns;
         let is_near = latest.seq.saturating_sub(at.seq) < REPEAT_MAX;
-        match self.digests[port].is_copy(held) {
+        match original.map(|it| it.is_copy(held)).or_else(|| self.digests[port].is_copy(held)) {
             Some(true) => self.tallies.pass(Rule::DivergentDatagram, at),
             Some(false) if is_near || !is_newer => {
                 let what = || breach(None, "the datagram that had this number", "a different one");
@@ -248,7 +255,7 @@ impl Channel {
                     let silent_ns = at.send_ns.saturating_sub(latest.send_ns);
                     let holds = silent_ns <= limit_ns || self.era.has_ended_session;
                     self.tallies.check_unless(Rule::HeartbeatCadence, at, holds, lost, || {
-                        super::too_long(limit_ns, silent_ns)
+                        too_long(limit_ns, silent_ns)
                     });
                 }
             }

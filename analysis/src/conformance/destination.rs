@@ -7,7 +7,7 @@ use std::net::Ipv4Addr;
 use dz_wire::{Datagram, Feed, Header, PortRole, RoleVotes};
 use serde::{Deserialize, Serialize};
 
-use super::Options;
+use super::options::Options;
 use super::port::Held;
 use super::tally::At;
 

@@ -5,11 +5,14 @@ use dz_wire::message::{Message, Messages};
 use dz_wire::{DATAGRAM_CAP, Feed, HEADER_LEN, Header, PortRole};
 use serde::{Deserialize, Serialize};
 
+use super::context::RuleContext;
 use super::depth::Depth;
+use super::fields;
+use super::options::Options;
 use super::port::Run;
 use super::refdata::Refdata;
+use super::rules::Rule;
 use super::tally::{At, Doubt, Tallies, breach};
-use super::{Options, Rule, fields};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Era {
@@ -22,22 +25,6 @@ pub(super) struct Era {
     pub is_restart: bool,
     refdata: Refdata,
     depth: Depth,
-}
-
-/// What the rules with state are given besides a message.
-pub(super) struct RuleContext<'a> {
-    pub feed: Feed,
-    pub options: &'a Options,
-    pub runs: &'a [Run; 3],
-    pub is_restart: bool,
-    pub tallies: &'a mut Tallies,
-}
-
-impl RuleContext<'_> {
-    #[inline]
-    pub fn run(&self, role: PortRole) -> &Run {
-        &self.runs[role as usize]
-    }
 }
 
 impl Era {

@@ -3,8 +3,9 @@
 use dz_wire::message::{Message, Messages, Quote};
 use dz_wire::{Feed, Header, PortRole};
 
+use super::options::Options;
+use super::rules::Rule;
 use super::tally::{At, Tallies, breach};
-use super::{Options, Rule};
 
 const SPARE_ORDER_FLAGS: u8 = 0xE0;
 const DELETE: u8 = 3;

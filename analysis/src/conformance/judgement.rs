@@ -7,7 +7,9 @@ use dz_schemas::{FindingRow, JudgedRow, Origin, Rows, Time};
 use dz_wire::{ChannelInstance, Feed, PortRole};
 use strum::IntoEnumIterator;
 
-use super::{Counts, Example, Finding, Need, Options, RULE_SET_VERSION, Rule, Severity};
+use super::options::Options;
+use super::rules::{Need, RULE_SET_VERSION, Rule, Severity};
+use super::tally::{Counts, Example, Finding};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Judgement {

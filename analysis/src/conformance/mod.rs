@@ -19,11 +19,13 @@
 //! ```
 
 mod channel;
+mod context;
 mod depth;
 mod destination;
 mod era;
 mod fields;
 mod judgement;
+mod options;
 mod port;
 mod refdata;
 mod rules;
@@ -31,7 +33,6 @@ mod tally;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::time::Duration;
 
 use dz_wire::{ChannelInstance, Datagram, Feed, Header, Note, Observer, PortRole, SegmentId};
 use foldhash::HashMap;
@@ -42,65 +43,13 @@ use crate::market::sorted;
 use channel::{Channel, Name, Seen};
 use destination::Destination;
 pub use judgement::{InstanceFindings, Judgement, Standing, Window};
+pub use options::Options;
 use port::Held;
 pub use rules::{Need, RULE_SET_VERSION, Rule, RuleSpec, Severity};
 pub use tally::{At, Counts, Doubt, Example, Finding};
-use tally::{Breach, breach};
 
 /// Of one recording. The datagrams of any more are counted, and not judged.
 pub const INSTANCES_MAX: usize = 3 * 4096;
-/// Of one channel.
-const INSTRUMENTS_MAX: usize = 1 << 18;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Options {
-    /// The magic that every port must carry. Unset, each port's own traffic decides.
-    pub magic: Option<u16>,
-    /// Nobody has said which port has which role, so each one's first messages decide.
-    pub finds_roles: bool,
-    /// A port's first datagram waits for lower numbers until this many more have come.
-    pub reorder_window: usize,
-    /// Snapshots running that a market-by-order book must differ from, to be a violation.
-    pub confirm_cycles: u32,
-    /// Inclusive ranges.
-    pub source_ids: Vec<(u16, u16)>,
-    pub heartbeat_ns: Option<u64>,
-    pub manifest_cadence_ns: Option<u64>,
-    pub definition_cycle_ns: Option<u64>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            magic: None,
-            finds_roles: false,
-            reorder_window: 8,
-            confirm_cycles: 2,
-            source_ids: vec![(1, 1023)],
-            heartbeat_ns: None,
-            manifest_cadence_ns: None,
-            definition_cycle_ns: None,
-        }
-    }
-}
-
-impl Options {
-    #[inline]
-    fn permits(&self, source_id: u16) -> bool {
-        source_id != 0
-            && self.source_ids.iter().any(|(from, to)| (*from..=*to).contains(&source_id))
-    }
-
-    /// How long a new subscriber may have to wait for the whole set.
-    fn ready_ns(&self) -> Option<u64> {
-        Some(self.manifest_cadence_ns?.saturating_add(self.definition_cycle_ns?))
-    }
-}
-
-fn too_long(limit_ns: u64, found_ns: u64) -> Breach {
-    let [limit, found] = [limit_ns, found_ns].map(Duration::from_nanos);
-    breach(None, format_args!("at most {limit:?}"), format_args!("{found:?}"))
-}
 
 /// A source, a destination, a channel and a role.
 type Key = (Ipv4Addr, SocketAddrV4, u8, PortRole);

@@ -77,6 +77,14 @@ fn digest(payload: &[u8], wire_len: u32) -> u64 {
     if whole { foldhash::fast::FixedState::default().hash_one(payload) | 1 } else { 0 }
 }
 
+impl Held {
+    /// One that the capture cut short equals any other.
+    pub fn is_copy(&self, other: &Self) -> bool {
+        let is_cut = |it: &Self| it.payload.len() < it.wire_len as usize;
+        self.payload == other.payload || is_cut(self) || is_cut(other)
+    }
+}
+
 impl Digests {
     #[inline]
     pub fn remember(&mut self, seq: u64, payload: &[u8], wire_len: u32) {

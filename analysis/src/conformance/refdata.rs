@@ -8,9 +8,10 @@ use dz_wire::message::{Definition, ManifestSummary, Midpoint};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::era::RuleContext;
-use super::tally::{At, Doubt, Outcome, breach};
-use super::{INSTRUMENTS_MAX, Rule, too_long};
+use super::context::RuleContext;
+use super::options::INSTRUMENTS_MAX;
+use super::rules::Rule;
+use super::tally::{At, Doubt, Outcome, breach, too_long};
 use crate::market::sorted;
 
 /// Messages of unlisted instruments that wait for a summary.

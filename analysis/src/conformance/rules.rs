@@ -7,7 +7,7 @@ use dz_wire::{Feed, PortRole};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumCount, EnumIter, IntoEnumIterator, IntoStaticStr};
 
-use super::Options;
+use super::options::Options;
 
 /// Changes whenever the same traffic could be judged differently, or the saved state changes form.
 pub const RULE_SET_VERSION: &str = "dz-recorder/2";

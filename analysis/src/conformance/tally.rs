@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::time::Duration;
 
 use dz_wire::PortRole;
 use serde::{Deserialize, Serialize};
 use strum::{EnumCount, EnumIter, IntoEnumIterator, IntoStaticStr};
 
-use super::Rule;
+use super::rules::Rule;
 
 /// Kept of each rule on each instance.
 pub const EXAMPLES_MAX: usize = 3;
@@ -95,6 +96,11 @@ pub(super) fn breach(
     found: impl Display,
 ) -> Breach {
     (instrument_id.into(), expected.to_string(), found.to_string())
+}
+
+pub(super) fn too_long(limit_ns: u64, found_ns: u64) -> Breach {
+    let [limit, found] = [limit_ns, found_ns].map(Duration::from_nanos);
+    breach(None, format_args!("at most {limit:?}"), format_args!("{found:?}"))
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -35,15 +35,13 @@ impl<'a> Edges<'a> {
         Self(counters)
     }
 
-    pub fn add_runs(&mut self, holder: usize, runs: &[RunRow]) {
-        for run in runs {
-            let address = address(run.group_addr, run.instance(), run.shared_counter);
-            let Some(Silences { all, reaches_ns }) = self.0.get_mut(&address) else { continue };
-            let stretch = Stretch::of_run(run);
-            let first = reaches_ns.partition_point(|ns| *ns < stretch.first.send_ns);
-            let end = all.partition_point(|it| it.sent_ns().0 <= stretch.last.send_ns);
-            all[first.min(end)..end].iter_mut().for_each(|it| it.offer(holder, run, stretch));
-        }
+    pub fn add_run(&mut self, holder: usize, run: &RunRow) {
+        let address = address(run.group_addr, run.instance(), run.shared_counter);
+        let Some(Silences { all, reaches_ns }) = self.0.get_mut(&address) else { return };
+        let stretch = Stretch::of_run(run);
+        let first = reaches_ns.partition_point(|ns| *ns < stretch.first.send_ns);
+        let end = all.partition_point(|it| it.sent_ns().0 <= stretch.last.send_ns);
+        all[first.min(end)..end].iter_mut().for_each(|it| it.offer(holder, run, stretch));
     }
 
     /// In order of time.

@@ -10,6 +10,8 @@ pub(super) struct Claim {
     pub count: u64,
     /// `None` if they could have come on any port.
     pub role: Option<PortRole>,
+    /// If not, it only competes for the supplies, and is charged nothing.
+    pub due: bool,
 }
 
 /// Something declared over a range, both ends included.
@@ -48,32 +50,30 @@ impl<'a, K> Lookup<'a, K> {
     }
 }
 
-/// Shares the supplies out, and charges them for the claims that are due.
+/// Matches intervals greedily, and joins by union-find the supplies that one claim touches. Charges
+/// the supplies for the claims that are due.
 ///
 /// A claim is covered only if all that compete with it, at any remove, are covered too: otherwise
 /// nobody knows whose numbers the drops were. Also returns what no claim needs of each supply.
-pub(super) fn cover<K>(
-    supplies: &mut [Supply<K>],
-    claims: &[(Claim, bool)],
-) -> (Vec<bool>, Vec<u64>) {
+pub(super) fn cover<K>(supplies: &mut [Supply<K>], claims: &[Claim]) -> (Vec<bool>, Vec<u64>) {
     let mut surplus: Vec<_> = supplies.iter().map(|supply| supply.left).collect();
     if surplus.iter().all(|left| *left == 0) {
         return (vec![false; claims.len()], surplus);
     }
-    let mut order: Vec<_> = (0..claims.len()).filter(|&it| claims[it].0.count > 0).collect();
+    let mut order: Vec<_> = (0..claims.len()).filter(|&it| claims[it].count > 0).collect();
     // Earliest end first, from the earliest supply: for ranges, no other way covers more.
-    order.sort_by_key(|&it| claims[it].0.range.1);
+    order.sort_by_key(|&it| claims[it].range.1);
     let mut groups: Vec<_> = (0..supplies.len()).collect();
     let (mut short, mut charged) = (vec![false; supplies.len()], vec![0; supplies.len()]);
     let mut group_of = vec![None; claims.len()];
     let lookup = Lookup::new(supplies);
     for index in order {
-        let (claim, due) = claims[index];
+        let claim = claims[index];
         let (mut needed, mut group) = (claim.count, None);
         for (at, _) in lookup.touching(claim).filter(|(_, supply)| supply.left > 0) {
             let taken = needed.min(surplus[at]);
             (needed, surplus[at]) = (needed - taken, surplus[at] - taken);
-            charged[at] += if due { taken } else { 0 };
+            charged[at] += if claim.due { taken } else { 0 };
             let other = root(&mut groups, at);
             let joined = *group.get_or_insert(other);
             (groups[other], short[joined]) = (joined, short[joined] | short[other]);
@@ -82,7 +82,7 @@ pub(super) fn cover<K>(
         group_of[index] = group;
     }
     for (at, supply) in supplies.iter_mut().enumerate() {
-        // What could not cover these must not pass for the cover of one that closes later.
+        // A group that fell short keeps nothing, or a gap that closes later would seem covered.
         let spoiled = charged[at] > 0 && short[root(&mut groups, at)];
         supply.left = if spoiled { 0 } else { supply.left - charged[at] };
     }

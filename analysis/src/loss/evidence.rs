@@ -137,7 +137,7 @@ impl Evidence {
             open.chain(self.incomplete_from.map(|from| (Kind::Incomplete, from, None))).collect();
         open.into_iter().for_each(|(kind, from, role)| self.add(kind, (from, slot), 0, role));
 
-        let claims: Vec<_> = cases.iter().map(|case| (case.claim, case.due)).collect();
+        let claims: Vec<_> = cases.iter().map(|case| case.claim).collect();
         let (ours, surplus) = cover(&mut self.spans, &claims);
         let spans = Lookup::new(&self.spans);
         let mut rulings: Vec<_> = (cases.iter().zip(ours))
@@ -155,7 +155,12 @@ impl Evidence {
         }
 
         self.host.judge(cases, &mut rulings);
-        rulings.into_iter().zip(cases).filter(|(_, case)| case.due).map(|(it, _)| it).collect()
+        rulings
+            .into_iter()
+            .zip(cases)
+            .filter(|(_, case)| case.claim.due)
+            .map(|(it, _)| it)
+            .collect()
     }
 }
 

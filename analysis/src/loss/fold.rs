@@ -45,6 +45,11 @@ impl LossFold {
         (engine, RowWriter { vantage, findings, placements })
     }
 
+    /// With no other vantage, only the runs that came after their gaps had closed bear on anything.
+    pub fn list_only_late_runs(&mut self) {
+        self.vantage.lists_only_late_runs = true;
+    }
+
     /// Call before each object's first datagram. True if the chain breaks here.
     pub fn open(&mut self, opening: &Opening) -> bool {
         let slot = self.engine.slot();

@@ -121,14 +121,14 @@ impl HostEvidence {
                 let (from_ns, to_ns) = case.times_ns;
                 let range =
                     (from_ns.saturating_sub(SLACK_NS), to_ns.saturating_add(SLACK_NS + delay_ns));
-                (Claim { range, count, role: None }, case.due)
+                Claim { range, count, role: None, ..case.claim }
             };
             cases.iter().zip(rulings).map(claim).collect()
         };
         let (prompt, counters) = (claims(rulings, 0), self.counters.make_contiguous());
         let (covered, surplus) = cover(counters, &prompt);
         let counters = Lookup::new(counters);
-        for ((ruling, (claim, _)), covered) in rulings.iter_mut().zip(&prompt).zip(covered) {
+        for ((ruling, claim), covered) in rulings.iter_mut().zip(&prompt).zip(covered) {
             // Packets that were only queued are counted too, and then more are than are missing.
             let is_exact = || counters.touching(*claim).all(|(at, _)| surplus[at] == 0);
             if ruling.reason == Reason::SingleSite && covered && is_exact() {
@@ -140,8 +140,8 @@ impl HostEvidence {
         let (overrun, spare) = cover(self.interface.make_contiguous(), &delayed);
         let interface = Lookup::new(self.interface.as_slices().0);
         let counters = Lookup::new(self.counters.as_slices().0);
-        for (nth, case) in cases.iter().enumerate().filter(|(_, case)| case.due) {
-            let (ruling, prompt, delayed) = (&mut rulings[nth], prompt[nth].0, delayed[nth].0);
+        for (nth, case) in cases.iter().enumerate().filter(|(_, case)| case.claim.due) {
+            let (ruling, prompt, delayed) = (&mut rulings[nth], prompt[nth], delayed[nth]);
             let mut withholding = None;
             for (cause, reason, name) in COUNTERS.iter().filter(|_| !self.counters.is_empty()) {
                 let claim = if *cause == Cause::InterfaceErrors { delayed } else { prompt };

@@ -58,6 +58,8 @@ pub(super) struct Vantage {
     pub totals: Totals,
     pub listening: Listening,
     pub joined: Vec<(PortRole, Ipv4Addr, u16)>,
+    #[serde(skip)]
+    pub lists_only_late_runs: bool,
     /// Of the gaps that are closing.
     #[serde(skip)]
     rulings: VecDeque<Ruling>,
@@ -93,25 +95,12 @@ impl Listener for RowWriter<'_> {
                     group_addr,
                 })
             }
+            Fact::Held { .. } if self.vantage.lists_only_late_runs => {}
             Fact::Held { session, ref first, ref last, ref waypoints } => {
-                self.findings.runs.push(RunRow {
-                    feed: stream.feed.clone(),
-                    group_addr,
-                    source_addr,
-                    channel_id,
-                    dst_port,
-                    reset_count: session as u8,
-                    first_seq: first.seq,
-                    last_seq: last.end().saturating_sub(1).max(first.seq),
-                    first_ts: Time(first.recv_ns),
-                    last_ts: Time(last.recv_ns),
-                    first_send_ts: send_time(first),
-                    last_send_ts: send_time(last),
-                    shared_counter: stream.shares_counter,
-                    waypoints: (waypoints.iter())
-                        .map(|it| Waypoint { seq: it.seq, send_ts: Time(it.send_ns) })
-                        .collect(),
-                })
+                self.findings.runs.push(run_row(stream, session, [first, last], waypoints))
+            }
+            Fact::HeldAlone { session, ref mark } => {
+                self.findings.runs.push(run_row(stream, session, [mark; 2], &[]))
             }
             Fact::Unaccounted { from_ns, to_ns } => {
                 self.vantage.listening.trouble(Reason::UncertainSeries, from_ns, to_ns)
@@ -149,11 +138,11 @@ impl Listener for RowWriter<'_> {
         let is_contested = evidence.has_counts();
         let case = |OpenGap { hole, role, closes_now }| {
             let (a, b) = (hole.before.recv_ns, hole.after.recv_ns);
-            let claim = Claim { range: hole.slots, count: hole.count(), role };
-            Case { claim, times_ns: (a.min(b), a.max(b)), due: closes_now }
+            let claim = Claim { range: hole.slots, count: hole.count(), role, due: closes_now };
+            Case { claim, times_ns: (a.min(b), a.max(b)) }
         };
         let cases: Vec<_> = open.filter(|it| it.closes_now || is_contested).map(case).collect();
-        if cases.iter().any(|case| case.due) {
+        if cases.iter().any(|case| case.claim.due) {
             self.vantage.rulings = evidence.judge(&cases, slot, reach).into();
         }
     }
@@ -163,6 +152,32 @@ impl Listener for RowWriter<'_> {
             let recent_slot = position.saturating_sub(reach.max(SURPLUS_REACH));
             self.vantage.evidence.compact(pins.collect(), recent_slot);
         }
+    }
+}
+
+fn run_row(
+    stream: Stream<'_>,
+    session: u64,
+    [first, last]: [&Mark; 2],
+    waypoints: &[dz_sequence::Waypoint],
+) -> RunRow {
+    let ChannelKey { source_addr, group_addr, channel_id, .. } = stream.channel;
+    let waypoints = waypoints.iter().map(|it| Waypoint { seq: it.seq, send_ts: Time(it.send_ns) });
+    RunRow {
+        feed: stream.feed.clone(),
+        group_addr,
+        source_addr,
+        channel_id,
+        dst_port: stream.port,
+        reset_count: session as u8,
+        first_seq: first.seq,
+        last_seq: last.end().saturating_sub(1).max(first.seq),
+        first_ts: Time(first.recv_ns),
+        last_ts: Time(last.recv_ns),
+        first_send_ts: send_time(first),
+        last_send_ts: send_time(last),
+        shared_counter: stream.shares_counter,
+        waypoints: waypoints.collect(),
     }
 }
 

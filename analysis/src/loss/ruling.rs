@@ -11,8 +11,6 @@ pub(super) struct Case {
     /// Over slots.
     pub claim: Claim,
     pub times_ns: (u64, u64),
-    /// If not, it only competes for the evidence.
-    pub due: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -13,7 +13,7 @@ use super::arrival::{Arrival, Held};
 use super::book::{Book, Group};
 use super::definitions::{Definitions, Statement};
 use super::ladder::{Best, Delta, Ladder};
-use super::{Cause, ChannelKey, Listener, Refusal, events, version1};
+use super::{Cause, ChannelKey, Event, Listener, Refusal, SnapshotProgress, events, version1};
 
 /// Instruments of one channel.
 const INSTRUMENTS_MAX: usize = 1 << 18;
@@ -142,7 +142,7 @@ impl Channel {
                 to.listener.refuse(Refusal::LateDatagram);
                 self.read(&it, &payload, Timing::Late, to);
             }
-            Step::Duplicate(_) | Step::OldCopy(_) | Step::Stray(_) => {
+            Step::Duplicate { .. } | Step::OldCopy(_) | Step::Stray(_) => {
                 to.listener.refuse(Refusal::DuplicateDatagram)
             }
             Step::Blind { from_ns } => {
@@ -301,11 +301,10 @@ impl Channel {
             }
             other => {
                 let Some(id) = events::instrument_of(other) else { return };
-                let seen = self
-                    .group
-                    .as_ref()
-                    .filter(|group| group.instrument_id == id)
-                    .map(|group| (group.seen, group.timestamp));
+                let seen =
+                    self.group.as_ref().filter(|group| group.instrument_id == id).map(|group| {
+                        SnapshotProgress { seen: group.seen, timestamp: group.timestamp }
+                    });
                 if !late {
                     self.change(id, message, (it, index), to);
                 }
@@ -313,7 +312,7 @@ impl Channel {
             }
         };
         if to.listener.wants_event(message) {
-            let building = self.group.as_ref().is_some_and(|group| group.instrument_id == id);
+            let is_building = self.group.as_ref().is_some_and(|group| group.instrument_id == id);
             let cause = Cause {
                 channel: self,
                 arrival: it,
@@ -321,11 +320,12 @@ impl Channel {
                 instrument_id: id,
                 definition: self.definition(id, to.others),
             };
-            to.listener.event(cause, message, (self.books.get(&id), building), seen);
+            let book = self.books.get(&id);
+            to.listener.event(Event { cause, message, book, is_building, snapshot: seen });
         }
     }
 
-    /// Adds to the open snapshot. Returns its instrument, its count so far and its time.
+    /// Adds to the open snapshot. Returns its instrument, and how far it has got.
     #[inline]
     fn gather(
         &mut self,
@@ -333,7 +333,7 @@ impl Channel {
         delta: Delta,
         timing: Timing,
         listener: &mut impl Listener,
-    ) -> Option<(u32, Option<(u32, u64)>)> {
+    ) -> Option<(u32, Option<SnapshotProgress>)> {
         let Some(group) = self
             .group
             .as_mut()
@@ -346,7 +346,10 @@ impl Channel {
         if group.seen <= group.total && !group.ladder.apply(delta) {
             listener.refuse(Refusal::MeaninglessDelta);
         }
-        Some((group.instrument_id, Some((group.seen, group.timestamp))))
+        Some((
+            group.instrument_id,
+            Some(SnapshotProgress { seen: group.seen, timestamp: group.timestamp }),
+        ))
     }
 
     #[inline(always)]

@@ -67,6 +67,24 @@ pub struct Cause<'a> {
     pub definition: Option<&'a Statement>,
 }
 
+pub struct Event<'a> {
+    pub cause: Cause<'a>,
+    pub message: Message<'a>,
+    /// As the message left it.
+    pub book: Option<&'a Book>,
+    /// The instrument has a snapshot that has not ended.
+    pub is_building: bool,
+    /// Of the snapshot that the message belongs to.
+    pub snapshot: Option<SnapshotProgress>,
+}
+
+#[derive(Clone, Copy)]
+pub struct SnapshotProgress {
+    /// Its levels or orders so far.
+    pub seen: u32,
+    pub timestamp: u64,
+}
+
 pub struct TopChange<'a> {
     pub cause: Cause<'a>,
     pub from_anchor: bool,
@@ -84,16 +102,7 @@ pub trait Listener {
         false
     }
 
-    /// `book` is as the message left it, with whether its snapshot is open. `group` is that
-    /// snapshot's count so far and its time.
-    fn event(
-        &mut self,
-        _cause: Cause<'_>,
-        _message: Message<'_>,
-        _book: (Option<&Book>, bool),
-        _group: Option<(u32, u64)>,
-    ) {
-    }
+    fn event(&mut self, _event: Event<'_>) {}
 
     /// A book's top, or its certainty, is new.
     fn top_changed(&mut self, _change: TopChange<'_>, _state: Listed) {}

@@ -4,8 +4,8 @@ use dz_schemas::{BookTopRow, EventRow, InstrumentRow, Origin, Row, Rows, Time, U
 use dz_wire::message::Message;
 
 use super::{
-    Book, Cause, Channel, ChannelKey, Listed, Listener, Refusal, Statement, TopChange, book_key,
-    events, state_key,
+    Cause, Channel, ChannelKey, Event, Listed, Listener, Refusal, SnapshotProgress, Statement,
+    TopChange, book_key, events, state_key,
 };
 use crate::deriver::{BATCH_ROWS, Refusals};
 
@@ -76,13 +76,7 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
     }
 
     #[inline]
-    fn event(
-        &mut self,
-        cause: Cause<'_>,
-        message: Message<'_>,
-        (book, building): (Option<&Book>, bool),
-        group: Option<(u32, u64)>,
-    ) {
+    fn event(&mut self, Event { cause, message, book, is_building, snapshot }: Event<'_>) {
         let Cause { channel, arrival, index, instrument_id, definition } = cause;
         let (
             ChannelKey { source_addr, group_addr, channel_id, .. },
@@ -110,7 +104,7 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
             status_after: match book {
                 Some(book) if book.is_certain() => "ready",
                 Some(book) if book.established => "gap",
-                _ if building => "building_snapshot",
+                _ if is_building => "building_snapshot",
                 Some(book) if book.uncertainty == Uncertainty::InstrumentReset => {
                     "awaiting_snapshot"
                 }
@@ -122,9 +116,9 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
             ..Default::default()
         };
         events::fill(&mut row, message);
-        match (message, group) {
-            (Message::SnapshotEnd(_), _) => row.levels_seen = group.map(|(seen, _)| seen),
-            (Message::SnapshotLevel(_), Some((seen, timestamp))) => {
+        match (message, snapshot) {
+            (Message::SnapshotEnd(_), _) => row.levels_seen = snapshot.map(|it| it.seen),
+            (Message::SnapshotLevel(_), Some(SnapshotProgress { seen, timestamp })) => {
                 (row.level_index, row.upstream_ts) = (seen.try_into().ok(), Some(Time(timestamp)))
             }
             _ => {}

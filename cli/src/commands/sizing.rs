@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use dz_analysis::Refusals;
 use dz_analysis::market::{
-    Book, Books, Cause, Channel, ChannelKey, Listed, Listener, Refusal, TopChange,
+    Books, Channel, ChannelKey, Event, Listed, Listener, Refusal, TopChange,
 };
 use dz_storage::Recording;
 use dz_wire::message::{Message, Messages};
@@ -84,17 +84,12 @@ impl Listener for RowCounts {
         true
     }
 
-    fn event(
-        &mut self,
-        cause: Cause<'_>,
-        message: Message<'_>,
-        _: (Option<&Book>, bool),
-        group: Option<(u32, u64)>,
-    ) {
+    fn event(&mut self, Event { cause, message, snapshot, .. }: Event<'_>) {
         self.refusals[Refusal::UnresolvedInstrument as usize] +=
             u64::from(cause.definition.is_none());
         let counts = self.of(cause.channel);
-        counts.cycles += u64::from(matches!((message, group), (Message::SnapshotEnd(_), Some(_))));
+        counts.cycles +=
+            u64::from(matches!((message, snapshot), (Message::SnapshotEnd(_), Some(_))));
         match message {
             Message::SnapshotLevel(_) | Message::SnapshotOrder(_) => {
                 counts.snapshot_level_rows += 1

@@ -1,5 +1,6 @@
 //! What arrived at each vantage, what did not, and whose fault that was.
 
+mod packed;
 mod plan;
 mod reading;
 mod rulings;

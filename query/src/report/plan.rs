@@ -73,9 +73,15 @@ pub struct Read {
 pub struct Sought(HashMap<ChannelInstance, (Span, Span)>);
 
 impl Sought {
-    pub fn add(&mut self, gap: &GapRow) {
-        let neighbours = (gap.missing_from.saturating_sub(1), gap.missing_to.saturating_add(1));
-        self.widen(gap.instance(), (neighbours, gap.times().received()));
+    /// They must be of one instance.
+    pub fn add<'a>(&mut self, mut gaps: impl Iterator<Item = &'a GapRow> + Clone) {
+        let neighbours =
+            |it: &GapRow| (it.missing_from.saturating_sub(1), it.missing_to.saturating_add(1));
+        let seqs = hull(gaps.clone().map(neighbours));
+        let times = hull(gaps.clone().map(|it| it.times().received()));
+        if let Some((gap, spans)) = gaps.next().zip(seqs.zip(times)) {
+            self.widen(gap.instance(), spans);
+        }
     }
 
     pub fn absorb(&mut self, other: &Self) {

@@ -1,6 +1,5 @@
 //! Reads one recording, and keeps what a report needs of it.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -75,7 +74,7 @@ pub struct Reading {
     pub(super) has_clean_gap: bool,
     pub(super) runs: Spill<RunRow>,
     pub(super) gaps: Spill<GapRow>,
-    /// For each object that turned out not to be whole, the chunks of gaps by then, and its start.
+    /// For each object that turned out not to be whole, how many gaps were kept by then, and its start.
     retractions: Vec<(usize, u64)>,
 }
 
@@ -100,15 +99,8 @@ struct Reader<'a, 'b> {
     is_inside: bool,
     /// The least and greatest receive time since that last changed.
     stretch_ns: Span,
-    counted: Counted,
-}
-
-/// How much of what the fold has found is in the reading already.
-#[derive(Default)]
-struct Counted {
+    /// How many of the fold's untracked datagrams have been counted.
     untracked: u64,
-    gaps: usize,
-    runs: usize,
 }
 
 impl Reading {
@@ -125,8 +117,11 @@ impl Reading {
             race,
             is_inside: true,
             stretch_ns: (u64::MAX, 0),
-            counted: Counted::default(),
+            untracked: 0,
         };
+        if !task.is_compared {
+            reader.fold.list_only_late_runs();
+        }
         let mut unseen = declared_around(recording, window, |at| files.contains(&at));
         let listed = &recording.inputs[files.clone()];
         let packets = inputs.read_these(recording, listed, problems, |_, opened| {
@@ -142,13 +137,13 @@ impl Reading {
             let outcome = drain();
             reader.end_stretch();
             reader.fold.close();
-            reader.counted.untracked = 0;
+            reader.untracked = 0;
             outcome
         })?;
         reader.fold.finish();
         reader.collect()?;
-        reader.reading.runs.finish(reader.fold.findings.runs);
-        reader.reading.gaps.finish(reader.fold.findings.gaps);
+        reader.reading.runs.finish();
+        reader.reading.gaps.finish();
 
         let mut reading = Self { packets, ..reader.reading };
         reading.traffic.finish();
@@ -169,18 +164,31 @@ impl Reading {
         Ok(reading)
     }
 
-    pub(super) fn load_gaps(&self, chunk: usize) -> anyhow::Result<Cow<'_, [GapRow]>> {
-        let mut gaps = self.gaps.load(chunk)?;
-        let later = self.retractions.iter().filter(|(chunks, _)| chunk < *chunks);
-        if let Some(start_ns) = later.map(|(_, start_ns)| *start_ns).min() {
-            gaps.to_mut().iter_mut().for_each(|gap| retract(gap, start_ns));
-        }
+    /// Takes back what the `nth` gap proved, if its object turned out not to be whole.
+    fn correct(&self, nth: usize, gap: &mut GapRow) {
+        let later = self.retractions.iter().filter(|(gaps, _)| nth < *gaps);
+        later.for_each(|(_, start_ns)| retract(gap, *start_ns));
+    }
+
+    pub(super) fn load_gaps(&self, chunk: usize) -> anyhow::Result<Vec<GapRow>> {
+        let mut gaps: Vec<_> = self.gaps.load(chunk)?.rows().collect();
+        (self.gaps.first_of(chunk)..).zip(&mut gaps).for_each(|(nth, gap)| self.correct(nth, gap));
         Ok(gaps)
     }
 
-    pub(super) fn count(&mut self, gap: &GapRow) {
-        let it = self.instance(&gap.feed, (gap.instance(), gap.group_addr));
-        (it.missing, it.gaps) = (it.missing.saturating_add(gap.missing_count), it.gaps + 1);
+    /// Whether the chunk's gaps are as they were found.
+    pub(super) fn stands(&self, chunk: usize) -> bool {
+        self.retractions.iter().all(|(gaps, _)| *gaps <= self.gaps.first_of(chunk))
+    }
+
+    /// They must be of one stream.
+    pub(super) fn count<'a>(&mut self, gaps: impl Iterator<Item = &'a GapRow>) {
+        let mut gaps = gaps.peekable();
+        let Some(first) = gaps.peek() else { return };
+        let it = self.instance(&first.feed, (first.instance(), first.group_addr));
+        for gap in gaps {
+            (it.missing, it.gaps) = (it.missing.saturating_add(gap.missing_count), it.gaps + 1);
+        }
     }
 
     fn instance(&mut self, feed: &Arc<str>, stream: Stream) -> &mut Instance {
@@ -206,8 +214,7 @@ impl Reader<'_, '_> {
                 it.late += row.late_count;
             }
         }
-        let untracked =
-            fold.untracked() - std::mem::replace(&mut self.counted.untracked, fold.untracked());
+        let untracked = fold.untracked() - std::mem::replace(&mut self.untracked, fold.untracked());
         let span = Some(std::mem::replace(&mut self.stretch_ns, (u64::MAX, 0)));
         let span = span.filter(|(least, greatest)| least <= greatest);
         reading.whole_span_ns = hull(reading.whole_span_ns.into_iter().chain(span));
@@ -232,26 +239,31 @@ impl Reader<'_, '_> {
                 }
             }
         }
-        let new = findings.gaps[self.counted.gaps..].iter();
-        if self.task.is_compared {
-            new.clone().for_each(|gap| reading.heard.add_gap(gap));
-            findings.runs[self.counted.runs..].iter().for_each(|run| reading.heard.add_run(run));
-        }
         for row in findings.listening.drain(..) {
             reading.heard.add_listening(&row);
             let span = (row.state == Listened::Listening).then_some((row.from_ts.0, row.to_ts.0));
             reading.listened_ns = hull(reading.listened_ns.into_iter().chain(span));
         }
-        reading.has_clean_gap |= new.clone().any(|it| it.clean || it.verdict == Verdict::Upstream);
-        new.clone().for_each(|gap| reading.overrun_claims.add(self.task.vantage, gap));
-        for gap in new.filter(|gap| window.touches(gap.times().received())) {
-            reading.count(gap);
-            reading.sought.add(gap);
+        let is_same = |a: &GapRow, b: &GapRow| a.series() == b.series();
+        for gaps in findings.gaps.chunk_by(is_same) {
+            let within = gaps.iter().filter(|gap| window.touches(gap.times().received()));
+            reading.count(within.clone());
+            reading.sought.add(within);
         }
-        reading.runs.take(&mut findings.runs)?;
-        reading.gaps.take(&mut findings.gaps)?;
-        self.counted.gaps = findings.gaps.len();
-        self.counted.runs = findings.runs.len();
+        for gap in findings.gaps.drain(..) {
+            reading.has_clean_gap |= gap.clean || gap.verdict == Verdict::Upstream;
+            reading.overrun_claims.add(self.task.vantage, &gap);
+            if self.task.is_compared {
+                reading.heard.add_gap(&gap);
+            }
+            reading.gaps.push(gap)?;
+        }
+        for run in findings.runs.drain(..) {
+            if self.task.is_compared {
+                reading.heard.add_run(&run);
+            }
+            reading.runs.push(run)?;
+        }
         Ok(())
     }
 }
@@ -293,7 +305,7 @@ impl Observer for Reader<'_, '_> {
 
     fn end(&mut self, ending: Ending) {
         if ending != Ending::Whole {
-            self.reading.retractions.push((self.reading.gaps.chunks.len(), self.fold.start_ns()));
+            self.reading.retractions.push((self.reading.gaps.len(), self.fold.start_ns()));
         }
         self.fold.end(ending);
     }

@@ -8,6 +8,7 @@ use dz_analysis::cross_site::{Comparison, Numbered, Piece};
 use dz_analysis::edges::EdgeGap;
 use dz_analysis::incident::Stream;
 use dz_schemas::{GapRow, Reason, Verdict};
+use dz_storage::Window;
 use foldhash::HashMap;
 use rayon::prelude::*;
 
@@ -81,6 +82,30 @@ pub fn share(ns: u64, (from_ns, to_ns): Span) -> f64 {
     (ns.saturating_sub(from_ns) as f64 / (to_ns - from_ns).max(1) as f64).min(1.0)
 }
 
+/// Gaps that are counted alike.
+struct Stretch {
+    /// A vantage, and a stream.
+    key: (usize, Stream),
+    reason: Reason,
+    /// The first and the last of the timeline's.
+    columns: [usize; 2],
+    count: Count,
+}
+
+impl Stretch {
+    fn of(vantage: usize, gap: &GapRow, reason: Reason, missing: u64, span: Span) -> Self {
+        let (from_ns, to_ns) = gap.times().received();
+        let columns =
+            [from_ns, to_ns].map(|ns| (share(ns, span) * (BINS - 1) as f64 + 0.5) as usize);
+        let key = (vantage, (gap.instance(), gap.group_addr));
+        Self { key, reason, columns, count: Count { missing, gaps: 1 } }
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        (self.key, self.reason, self.columns) == (other.key, other.reason, other.columns)
+    }
+}
+
 impl GapSummary {
     /// What publishers did not send. Every site lacks the same numbers of an instance, so they are
     /// counted once, at the vantage that proves most.
@@ -95,34 +120,50 @@ impl GapSummary {
         total
     }
 
-    fn add(&mut self, piece: Piece<'_>, span: Span) {
-        if self.count(piece.vantage, piece.gap, piece.reason, piece.count(), span) {
-            self.worst.push(piece.into());
-        }
-    }
-
-    /// Returns whether it is among the longest.
-    fn count(
+    /// Takes the gaps of one vantage that `window` touches.
+    fn add(
         &mut self,
         vantage: usize,
-        gap: &GapRow,
-        reason: Reason,
-        missing: u64,
+        gaps: &[GapRow],
+        comparison: &mut Comparison<'_>,
+        window: Window,
         span: Span,
-    ) -> bool {
-        let count = Count { missing, gaps: 1 };
-        self.counts.entry((reason, vantage)).or_default().add(count);
-        let (from_ns, to_ns) = gap.times().received();
-        let [first, last] =
-            [from_ns, to_ns].map(|ns| (share(ns, span) * (BINS - 1) as f64).round());
-        let key = (vantage, (gap.instance(), gap.group_addr));
+    ) {
+        // Gaps that follow one another mostly have one stream and one reason, and are counted together.
+        let mut stretch = None::<Stretch>;
+        let mut take =
+            |summary: &mut Self, new: Stretch| match stretch.as_mut().filter(|it| it.is_like(&new))
+            {
+                Some(it) => it.count.add(new.count),
+                None => stretch.replace(new).into_iter().for_each(|it| summary.count(&it)),
+            };
+        for (index, gap) in
+            gaps.iter().enumerate().filter(|(_, it)| window.touches(it.times().received()))
+        {
+            let least = self
+                .worst
+                .get(WORST_MAX - 1)
+                .map(|it| (it.row.missing_count, Reverse(it.row.after_ts)));
+            let may_be_worst = least <= Some((gap.missing_count, Reverse(gap.after_ts)));
+            if let Some(reason) = comparison.one_reason(index).filter(|_| !may_be_worst) {
+                take(self, Stretch::of(vantage, gap, reason, gap.missing_count, span));
+                continue;
+            }
+            for piece in comparison.pieces(index) {
+                take(self, Stretch::of(vantage, gap, piece.reason, piece.count(), span));
+                self.worst.extend(may_be_worst.then(|| piece.into()));
+            }
+        }
+        stretch.into_iter().for_each(|it| self.count(&it));
+    }
+
+    fn count(&mut self, &Stretch { key, reason, columns: [first, last], count }: &Stretch) {
+        self.counts.entry((reason, key.0)).or_default().add(count);
         if reason.verdict() == Verdict::Publisher {
             self.never_sent.entry(key).or_default().add(count);
         }
-        let marks = self.marks_of(key);
         let bit = 1 << reason.verdict() as u8;
-        marks[first as usize..=last as usize].iter_mut().for_each(|it| *it |= bit);
-        missing >= self.worst.get(WORST_MAX - 1).map_or(0, |it| it.row.missing_count)
+        self.marks_of(key)[first..=last].iter_mut().for_each(|it| *it |= bit);
     }
 
     fn marks_of(&mut self, key: (usize, Stream)) -> &mut [u8; BINS] {
@@ -151,39 +192,54 @@ impl Survey {
         counts.flat_map(|(at, count)| (0..count).map(move |chunk| (at, chunk))).collect()
     }
 
-    fn rule(&self, (at, chunk): (usize, usize), take: impl FnMut(Piece<'_>)) -> anyhow::Result<()> {
-        let (gaps, reach) =
-            (self.readings[at].load_gaps(chunk)?, &self.readings[at].gaps.chunks[chunk].reach);
-        let mut comparison = Comparison::new(&self.sites, self.owners[at], &gaps);
+    /// Finds what bears on `gaps`, which are a chunk's.
+    fn compare<'a>(
+        &'a self,
+        (at, chunk): (usize, usize),
+        gaps: &'a [GapRow],
+    ) -> anyhow::Result<Comparison<'a>> {
+        let reach = &self.readings[at].gaps.chunks[chunk].reach;
+        let mut comparison = Comparison::new(&self.sites, self.owners[at], gaps);
         for (reading, &vantage) in self.readings.iter().zip(&self.owners) {
             for chunk in reading.runs.meeting(reach) {
-                comparison.add_runs(vantage, &reading.runs.load(chunk)?);
+                let runs = reading.runs.load(chunk)?;
+                runs.groups().for_each(|(series, runs)| comparison.add_held(vantage, series, runs));
             }
-            let is_wanted = comparison.wants_gaps_of(vantage);
+            let is_wanted = reading.has_clean_gap && comparison.wants_gaps_of(vantage);
             for chunk in reading.gaps.meeting(reach).filter(|_| is_wanted) {
-                comparison.add_gaps(vantage, &reading.load_gaps(chunk)?);
+                if reading.stands(chunk) {
+                    for (like, gaps) in
+                        reading.gaps.load(chunk)?.stretches().filter(|it| it.0.clean)
+                    {
+                        comparison.add_missed(vantage, like.series(), gaps);
+                    }
+                } else {
+                    for gap in reading.load_gaps(chunk)?.iter().filter(|it| it.clean) {
+                        comparison.add_missed(vantage, gap.series(), std::iter::once(gap.extent()));
+                    }
+                }
             }
         }
-        let mut pieces = Vec::new();
-        for (index, gap) in gaps.iter().enumerate() {
-            if self.window.touches(gap.times().received()) {
-                comparison.rule(index, gap, &mut pieces);
-            }
-        }
-        pieces.into_iter().for_each(take);
-        Ok(())
+        Ok(comparison)
     }
 
     /// Its marks are placed within `span`.
     pub fn gap_summary(&self, span: Span) -> anyhow::Result<GapSummary> {
-        let add = |mut summary: GapSummary, chunk| {
-            self.rule(chunk, |piece| summary.add(piece, span))?;
+        let add = |mut summary: GapSummary, chunk: (usize, usize)| {
+            let gaps = self.readings[chunk.0].load_gaps(chunk.1)?;
+            summary.add(
+                self.owners[chunk.0],
+                &gaps,
+                &mut self.compare(chunk, &gaps)?,
+                self.window,
+                span,
+            );
             anyhow::Ok(summary.with(GapSummary::default()))
         };
         let summaries = self.chunks().into_par_iter().try_fold(GapSummary::default, add);
         let mut of_edges = GapSummary::default();
         for edge @ EdgeGap { vantage, row, .. } in &self.edges {
-            of_edges.count(*vantage, row, row.reason, row.missing_count, span);
+            of_edges.count(&Stretch::of(*vantage, row, row.reason, row.missing_count, span));
             of_edges.worst.push(edge.into());
         }
         Ok(summaries.try_reduce(GapSummary::default, |a, b| Ok(a.with(b)))?.with(of_edges))
@@ -207,8 +263,11 @@ impl Survey {
         let mut groups = chunks.chunks(rayon::current_num_threads()).peekable();
         while let Some(group) = groups.next() {
             let rule = |chunk: &(usize, usize)| {
-                let mut ruled = Vec::<Ruled>::new();
-                self.rule(*chunk, |piece| ruled.push(piece.into())).map(|()| ruled)
+                let gaps = self.readings[chunk.0].load_gaps(chunk.1)?;
+                let comparison = self.compare(*chunk, &gaps)?;
+                let within =
+                    (0..gaps.len()).filter(|at| self.window.touches(gaps[*at].times().received()));
+                Ok(Vec::from_iter(within.flat_map(|at| comparison.pieces(at)).map(Ruled::from)))
             };
             let ruled: Vec<_> = group.par_iter().map(rule).collect::<anyhow::Result<_>>()?;
             ruled.into_iter().flatten().for_each(|gap| wait(&mut waiting, gap));

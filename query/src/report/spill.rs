@@ -6,9 +6,9 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 
 use anyhow::Context;
-use dz_analysis::cross_site::{Numbered, Reach};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use dz_analysis::cross_site::Reach;
+
+use super::packed::{Pack, Packed};
 
 const CHUNK_ROWS: usize = 4096;
 
@@ -19,47 +19,60 @@ pub struct Chunk<T> {
 }
 
 enum Place<T> {
-    Memory(Vec<T>),
+    Memory(Packed<T>),
     File { offset: u64, len: usize },
 }
 
 /// It makes no file for less than a chunk.
 pub struct Spill<T> {
     pub chunks: Vec<Chunk<T>>,
+    /// Those that are in no chunk yet.
+    filling: Packed<T>,
     file: Option<File>,
     len: u64,
 }
 
 impl<T> Default for Spill<T> {
     fn default() -> Self {
-        Self { chunks: Vec::new(), file: None, len: 0 }
+        Self { chunks: Vec::new(), filling: Packed::default(), file: None, len: 0 }
     }
 }
 
-impl<T: Numbered + Clone + Serialize + DeserializeOwned> Spill<T> {
-    /// Takes whole chunks from the front of `rows`.
-    pub fn take(&mut self, rows: &mut Vec<T>) -> anyhow::Result<()> {
-        let (whole, _) = rows.as_chunks::<CHUNK_ROWS>();
-        for rows in whole {
-            let place = self.write(rows).with_context(|| {
-                let dir = std::env::temp_dir();
-                format!("so many gaps need room in {}; set TMPDIR to another place", dir.display())
-            })?;
-            self.chunks.push(Chunk { reach: Reach::of(rows), place });
+impl<T: Pack> Spill<T> {
+    pub fn push(&mut self, row: T) -> anyhow::Result<()> {
+        self.filling.push(row);
+        if self.filling.len() < CHUNK_ROWS {
+            return Ok(());
         }
-        rows.drain(..whole.len() * CHUNK_ROWS);
+        let place = self.write().with_context(|| {
+            let dir = std::env::temp_dir();
+            format!("so many gaps need room in {}; set TMPDIR to another place", dir.display())
+        })?;
+        self.chunks.push(Chunk { reach: Reach::of(self.filling.groups()), place });
+        self.filling.clear();
         Ok(())
     }
 
-    /// Takes the last rows, which are less than a chunk.
-    pub fn finish(&mut self, rest: Vec<T>) {
-        if !rest.is_empty() {
-            self.chunks.push(Chunk { reach: Reach::of(&rest), place: Place::Memory(rest) });
+    /// No more rows will come.
+    pub fn finish(&mut self) {
+        let rest = std::mem::take(&mut self.filling);
+        if rest.len() > 0 {
+            self.chunks.push(Chunk { reach: Reach::of(rest.groups()), place: Place::Memory(rest) });
         }
     }
 
-    fn write(&mut self, rows: &[T]) -> anyhow::Result<Place<T>> {
-        let bytes = postcard::to_stdvec(rows)?;
+    /// How many rows it has been given, until [`Self::finish`].
+    pub fn len(&self) -> usize {
+        self.first_of(self.chunks.len()) + self.filling.len()
+    }
+
+    /// How many rows come before a chunk.
+    pub fn first_of(&self, chunk: usize) -> usize {
+        chunk * CHUNK_ROWS
+    }
+
+    fn write(&mut self) -> anyhow::Result<Place<T>> {
+        let bytes = self.filling.encode()?;
         let file = self.file.take().map_or_else(tempfile::tempfile, Ok)?;
         self.file.insert(file).write_all(&bytes)?;
         let offset = self.len;
@@ -67,13 +80,13 @@ impl<T: Numbered + Clone + Serialize + DeserializeOwned> Spill<T> {
         Ok(Place::File { offset, len: bytes.len() })
     }
 
-    pub fn load(&self, chunk: usize) -> anyhow::Result<Cow<'_, [T]>> {
+    pub fn load(&self, chunk: usize) -> anyhow::Result<Cow<'_, Packed<T>>> {
         match self.chunks[chunk].place {
-            Place::Memory(ref rows) => Ok(rows.into()),
+            Place::Memory(ref rows) => Ok(Cow::Borrowed(rows)),
             Place::File { offset, len } => {
                 let mut bytes = vec![0; len];
                 self.file.as_ref().expect("it was written").read_exact_at(&mut bytes, offset)?;
-                Ok(postcard::from_bytes::<Vec<T>>(&bytes)?.into())
+                Ok(Cow::Owned(Packed::decode(bytes)?))
             }
         }
     }

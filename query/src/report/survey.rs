@@ -1,5 +1,6 @@
 //! Reads every recording, and races the vantages against each other.
 
+use std::iter::once;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -88,7 +89,7 @@ fn find_edges(
     let mut edges = Edges::new(&heard);
     for (reading, vantage) in readings.iter().zip(owners) {
         for chunk in 0..reading.runs.chunks.len() {
-            edges.add_runs(*vantage, &reading.runs.load(chunk)?);
+            reading.runs.load(chunk)?.rows().for_each(|run| edges.add_run(*vantage, &run));
         }
     }
     let mut gaps = edges.finish();
@@ -130,7 +131,7 @@ impl Survey {
         // The gaps that were found say which other objects bear on them. Those at edges are followed
         // only once, since each object of an outage leads on to the next.
         let (mut edges, mut sought) = (find_edges(&readings, &owners, window)?, Sought::default());
-        edges.iter().for_each(|it| sought.add(&it.row));
+        edges.iter().for_each(|it| sought.add(once(&it.row)));
         loop {
             readings.iter().for_each(|it| sought.absorb(&it.sought));
             let wider = |at: usize| {
@@ -154,7 +155,7 @@ impl Survey {
         for EdgeGap { vantage, row, .. } in &edges {
             let own = (0..owners.len()).filter(|at| owners[*at] == *vantage);
             let is_other_feed = |at: &usize| recordings[*at].feed.as_deref() != Some(&row.feed);
-            readings[own.min_by_key(is_other_feed).expect("it has one")].count(row);
+            readings[own.min_by_key(is_other_feed).expect("it has one")].count(once(row));
         }
         Ok(Self { window, vantages, recordings, owners, readings, edges, sites, race })
     }

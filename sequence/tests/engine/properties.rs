@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 
 use dz_sequence::{Fact, Run};
+use dz_wire::sequence::{Arrival, Tracker};
+use dz_wire::{Header, HeaderFields};
 
 use crate::vantage::*;
 use crate::world::{World, each_seed};
@@ -72,4 +74,33 @@ fn a_long_run_is_held_whole() {
         _ => None,
     });
     assert!(held.eq([(0, 99_999, 100_000)]));
+}
+
+#[test]
+fn the_health_counters_find_what_the_engine_does() {
+    each_seed(|seed| {
+        let world = World::new(seed, false);
+        let mut arrivals = world.envelopes();
+        arrivals.retain(|it| it.role == dz_wire::PortRole::Mktdata);
+        let headers = arrivals.iter().map(|it| {
+            let (reset_count, send_ns) = ((it.session >> 40) as u8, it.send_ns.unwrap_or(0));
+            HeaderFields { reset_count, sequence: it.seq, send_ns, ..Default::default() }.encode()
+        });
+        let headers = Vec::from_iter(headers);
+        let mut tracker = Tracker::new(Header::new(&headers[0]).unwrap());
+        let (mut eras, mut missing, mut duplicates) = (1, 0, 0);
+        for header in &headers[1..] {
+            match tracker.track(Header::new(header).unwrap()) {
+                Arrival::InOrder => {}
+                Arrival::Gap { missing: more } => missing += more,
+                Arrival::Reordered => missing -= 1,
+                Arrival::Duplicate => duplicates += 1,
+                Arrival::Reset => eras += 1,
+                other => panic!("{other:?}"),
+            }
+        }
+        let (facts, order) = hear(&arrivals);
+        let in_gaps: u64 = facts.gaps().map(|it| it.hole.count()).sum();
+        assert_eq!((eras, missing, duplicates), (facts.eras(), in_gaps, order.others.len()));
+    });
 }

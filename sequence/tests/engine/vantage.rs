@@ -71,9 +71,10 @@ impl Order {
             Step::NewEra(_) => self.new_eras += 1,
             Step::Gap { missing, .. } => self.gaps.push(missing),
             Step::Datagram(it) => self.datagrams.push(it),
-            Step::Late(it) | Step::Duplicate(it) | Step::OldCopy(it) | Step::Stray(it) => {
-                self.others.push(it)
-            }
+            Step::Late(it)
+            | Step::Duplicate { copy: it, .. }
+            | Step::OldCopy(it)
+            | Step::Stray(it) => self.others.push(it),
             Step::Blind { .. } => unreachable!("none was declared"),
         }
     }

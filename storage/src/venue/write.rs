@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use dz_wire::{Chain, StampKind};
 
 use super::{CONNECTIONS_MAX, FORMAT_VERSION, Header, MAGIC, MESSAGE_MAX, Manifest, Record};
-use crate::archive::{Compressed, Shelf};
+use crate::archive::{ChainDir, Compressed};
 use crate::{Kind, Stem};
 
 fn require(holds: bool, why: &'static str) -> io::Result<()> {
@@ -88,7 +88,7 @@ impl<W: Write> ObjectWriter<W> {
 
 /// Writes objects and manifests into one directory. Each ends at a call of [`Self::rotate`].
 pub struct ArchiveWriter {
-    shelf: Shelf,
+    chain_dir: ChainDir,
     header: Header,
     open: Option<ObjectWriter<Compressed>>,
 }
@@ -96,20 +96,20 @@ pub struct ArchiveWriter {
 impl ArchiveWriter {
     pub fn new(dir: &Path, header: Header) -> io::Result<Self> {
         header.encode()?;
-        Ok(Self { shelf: Shelf::new(dir)?, header, open: None })
+        Ok(Self { chain_dir: ChainDir::new(dir)?, header, open: None })
     }
 
     pub fn message(&mut self, record: Record<'_>) -> io::Result<()> {
         self.header.check(&record)?;
         if self.open.is_none() {
-            self.open = Some(ObjectWriter::new(self.shelf.create()?, self.header.clone())?);
+            self.open = Some(ObjectWriter::new(self.chain_dir.create()?, self.header.clone())?);
         }
         self.open.as_mut().expect("just opened").message(record)
     }
 
     /// Publishes what has been written, if anything, and returns the object's path.
     pub fn rotate(&mut self) -> io::Result<Option<PathBuf>> {
-        let finished = self.open.take().map(|writer| writer.finish(self.shelf.next.clone()));
-        finished.map(|it| self.shelf.publish(Ok(it))).transpose()
+        let finished = self.open.take().map(|writer| writer.finish(self.chain_dir.next.clone()));
+        finished.map(|it| self.chain_dir.publish(Ok(it))).transpose()
     }
 }

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::levels::Levels;
 use super::orders::{ORDERS_MAX, Orders};
-use crate::conformance::Rule;
-use crate::conformance::era::RuleContext;
+use crate::conformance::context::RuleContext;
 use crate::conformance::refdata::Refdata;
+use crate::conformance::rules::Rule;
 use crate::conformance::tally::{At, Breach, Doubt, Outcome, breach};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

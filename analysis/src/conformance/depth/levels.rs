@@ -3,7 +3,7 @@
 use dz_wire::message::{BookClear, LevelUpdate, SnapshotLevel};
 use serde::{Deserialize, Serialize};
 
-use super::instrument::Entry;
+use super::entry::Entry;
 use super::orders::ORDERS_MAX;
 use crate::market::{Delta, Ladder};
 

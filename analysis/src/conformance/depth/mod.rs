@@ -4,6 +4,7 @@
 //! trails its deltas, which wait in a journal, and a snapshot waits until mktdata has passed its
 //! anchor. The two then meet at the snapshot's own counter.
 
+mod entry;
 mod group;
 mod instrument;
 mod levels;
@@ -19,14 +20,16 @@ use dz_wire::{Feed, SECOND};
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
-use super::era::RuleContext;
+use super::context::RuleContext;
+use super::options::INSTRUMENTS_MAX;
 use super::refdata::Refdata;
+use super::rules::Rule;
 use super::tally::{At, Doubt, Outcome, breach};
-use super::{INSTRUMENTS_MAX, Rule};
 use crate::loss::GAP_OPEN_NS;
 use crate::market::sorted;
+use entry::padded;
 use group::{Group, Groups};
-use instrument::{Instrument, padded};
+use instrument::Instrument;
 use rotation::Rotation;
 
 /// How long a delta waits for a snapshot from before it, and a snapshot for its deltas.
@@ -53,8 +56,14 @@ pub(super) struct Depth {
     rotation: Rotation,
     /// How many batches have closed, and the latest one's id and datagram.
     batches: (u32, Option<(u32, u64)>),
-    /// The latest Manifest Seq, and whether the books have been pruned to its set.
-    manifest: Option<(u16, bool)>,
+    manifest: Option<LatestManifest>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct LatestManifest {
+    seq: u16,
+    /// The books have been pruned to its set.
+    is_pruned: bool,
 }
 
 impl RuleContext<'_> {
@@ -238,7 +247,8 @@ impl Depth {
     pub fn after_summary(&mut self, refdata: &Refdata, context: &mut RuleContext<'_>) {
         // A book that is delisted goes with no cancels.
         if let Some(seq) = refdata.manifest.map(|it| it.seq) {
-            let (known, is_pruned) = self.manifest.get_or_insert((seq, true));
+            let LatestManifest { seq: known, is_pruned } =
+                self.manifest.get_or_insert(LatestManifest { seq, is_pruned: true });
             let is_next = *is_pruned && seq == known.wrapping_add(1);
             let missed_a_set = seq != *known && !is_next;
             (*is_pruned, *known) = (*is_pruned && seq == *known, seq);

@@ -11,10 +11,10 @@ use dz_wire::message::{OrderAdd, OrderCancel, OrderExecute, SnapshotOrder};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::instrument::Entry;
-use crate::conformance::Rule;
-use crate::conformance::era::RuleContext;
+use super::entry::Entry;
+use crate::conformance::context::RuleContext;
 use crate::conformance::port::Run;
+use crate::conformance::rules::Rule;
 use crate::conformance::tally::{At, Doubt, Tallies, breach};
 use crate::loss::GAP_OPEN_NS;
 use crate::market::sorted;

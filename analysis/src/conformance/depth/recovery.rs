@@ -4,8 +4,8 @@ use dz_wire::PortRole::{Mktdata, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use super::group::Group;
-use crate::conformance::Rule;
-use crate::conformance::era::RuleContext;
+use crate::conformance::context::RuleContext;
+use crate::conformance::rules::Rule;
 use crate::conformance::tally::{At, Doubt, Outcome, breach};
 
 /// Each step returns whether nothing is left to judge.

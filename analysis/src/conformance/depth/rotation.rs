@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use dz_wire::PortRole::{Refdata as REFDATA, Snapshot};
 use serde::{Deserialize, Serialize};
 
-use crate::conformance::Rule;
-use crate::conformance::era::RuleContext;
+use crate::conformance::context::RuleContext;
 use crate::conformance::refdata::Refdata;
+use crate::conformance::rules::Rule;
 use crate::conformance::tally::{At, Doubt, breach};
 
 /// Rotations' starts that are kept.
