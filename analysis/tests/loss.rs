@@ -160,14 +160,14 @@ fn caps_that_were_hit_show_in_the_rows() {
 #[test]
 fn a_stray_on_a_slow_feed_is_never_a_clean_gap() {
     for (step_millis, stray) in
-        [(500, 1 << 28), (2000, 1 << 28), (4900, 900_000), (500, 600), (500, 140)]
+        [(500, 1 << 28), (2000, 1 << 28), (4900, 900_000), (500, 600), (500, 140), (500, 110)]
     {
         let mut tape = Tape::new(step_millis * MILLISECOND);
         tape.play((0..100).chain([stray]).chain(100..150).chain(151..200));
         assert_eq!(tape.finish().0, [(150, 150, Reason::SingleSite)], "{step_millis}");
     }
     // It is too near to be known for a stray, nothing follows in time, or the input ends.
-    for (step_millis, stray, after) in [(500, 110, 5), (20_000, 1 << 28, 100), (1, 1 << 28, 0)] {
+    for (step_millis, stray, after) in [(1, 110, 5), (20_000, 1 << 28, 100), (1, 1 << 28, 0)] {
         let mut tape = Tape::new(step_millis * MILLISECOND);
         tape.play((0..100).chain([stray]).chain(100..100 + after));
         let reasons: Vec<_> = tape.finish().0.iter().map(|it| it.2).collect();

@@ -74,11 +74,11 @@ WITH
         )
         GROUP BY site, recorder, group_addr, source_addr, channel_id, dst_port, shared_counter
     )
-SELECT site, recorder, group_addr, source_addr, channel_id, dst_port, shared_counter, from_ns, to_ns, began_with_join,
+SELECT site, recorder, env, group_addr, source_addr, channel_id, dst_port, shared_counter, from_ns, to_ns, began_with_join,
     nth, nth > 0 AS has_before, nth < length(starts) AS has_after,
     ends[nth].1 AS before, ends[nth].2 AS highest, starts[nth + 1].1 AS after, starts[nth + 1].2 AS lowest
 FROM (
-    SELECT l.site AS site, l.recorder AS recorder, l.group_addr AS group_addr, c.source_addr AS source_addr,
+    SELECT l.site AS site, l.recorder AS recorder, l.env AS env, l.group_addr AS group_addr, c.source_addr AS source_addr,
         c.channel_id AS channel_id, l.dst_port AS dst_port, c.shared_counter AS shared_counter,
         l.from_ns AS from_ns, l.to_ns AS to_ns,
         arrayExists(it -> it.1 = 'joining' AND it.2 <= l.from_ns, l.spans) AS began_with_join,
@@ -120,7 +120,11 @@ WITH
         INNER JOIN recorder.sequence_silence AS s
             ON r.group_addr = s.group_addr AND r.source_addr = s.source_addr AND r.channel_id = s.channel_id
             AND r.dst_port = s.dst_port AND r.shared_counter = s.shared_counter
-        WHERE r.is_run = 1 AND (r.site != s.site OR r.recorder != s.recorder) AND sent_from > 0
+        LEFT JOIN (SELECT site, recorder, min(env) AS holder_env FROM recorder.listening GROUP BY site, recorder) AS e
+            ON r.site = e.site AND r.recorder = e.recorder
+        -- Two environments may use one group, each with publishers of its own.
+        WHERE (has_before OR has_after OR e.holder_env = '' OR e.holder_env = s.env)
+            AND r.is_run = 1 AND (r.site != s.site OR r.recorder != s.recorder) AND sent_from > 0
             AND (NOT has_before OR before.1 <= sent_to) AND (NOT has_after OR sent_from <= after.1)
             AND from_ns - 60000000000 <= r.last_end.2 AND r.first_end.2 <= to_ns + 60000000000
     ),

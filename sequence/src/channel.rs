@@ -108,7 +108,7 @@ impl Channel {
 
     /// Marks the newest hole of each port, if another port's highest number belongs in it.
     pub fn cross_holes(&mut self) {
-        if self.ports.len() == 1 || self.score == SCORE_MAX {
+        if self.joint.is_none() || self.score == SCORE_MAX {
             return;
         }
         for other in 0..self.ports.len() {
@@ -179,8 +179,9 @@ impl Channel {
         Stream { channel: self.key, feed: &self.feed, port, role, shares_counter: self.is_shared() }
     }
 
-    /// Lets `step` change a series, and tells what came of it. Eras and placements are always the port's own, so that no
-    /// datagram passes for a copy of another port's. Returns how far out of order anything was.
+    /// Lets `step` change a series, and tells what came of it. Eras and placements are always the
+    /// port's own, so that no datagram passes for a copy of another port's. Returns how far out of
+    /// order anything was.
     pub fn step(
         &mut self,
         counter: Counter,

@@ -275,8 +275,12 @@ impl Era {
 
     /// Whether `mark` belongs in a short hole, by its send time as well as by its number.
     pub fn awaits(&self, mark: &Mark) -> bool {
-        let at = self.holes.partition_point(|hole| hole.after.seq <= mark.seq);
-        self.holes.get(at).is_some_and(|hole| hole.fits(mark) && hole.count() <= SHORT_HOLE_MAX)
+        self.hole_at(mark).is_some_and(|hole| hole.fits(mark) && hole.count() <= SHORT_HOLE_MAX)
+    }
+
+    /// The first that ends above the start of `mark`.
+    fn hole_at(&self, mark: &Mark) -> Option<&Hole> {
+        self.holes.get(self.holes.partition_point(|hole| hole.after.seq <= mark.seq))
     }
 
     /// So far from the era's numbers that it is a broken number, not that much loss.
@@ -304,11 +308,12 @@ impl Era {
         let is_sent_after = |it: &Mark| {
             mark.seq.saturating_add(DISORDER_MAX) <= it.seq && mark.send_ns > it.send_ns
         };
-        is_sent_after(low)
+        let is_out_of_place = is_sent_after(low)
             || self.early.as_ref().is_some_and(is_sent_after)
             || (mark.seq == low.seq && mark.send_ns != low.send_ns)
             || (mark.seq >= low.seq.saturating_add(DISORDER_MAX) && mark.send_ns < low.send_ns)
-            || mark.seq.saturating_add(WINDOW) <= low.seq
+            || mark.seq.saturating_add(WINDOW) <= low.seq;
+        is_out_of_place && !self.hole_at(mark).is_some_and(|hole| hole.fits(mark))
     }
 
     /// The newest hole, if the highest number alone made it and `mark` carries on from before it.

@@ -51,6 +51,7 @@ mod reorder;
 mod run;
 mod series;
 mod state;
+mod suspects;
 
 pub use facts::{
     Arrivals, ChannelKey, Fact, Fit, Gap, Listener, OpenGap, Placement, Placements, Stream, Taken,

@@ -5,7 +5,6 @@
 
 use std::collections::VecDeque;
 
-use dz_wire::sequence::{JUMP_MAX, WINDOW};
 use serde::{Deserialize, Serialize};
 
 use crate::ambiguity::Ambiguity;
@@ -13,9 +12,7 @@ use crate::era::Era;
 use crate::facts::{Fact, Fit, Placement};
 use crate::limits::{ERAS_MAX, is_due};
 use crate::mark::{Hole, Mark};
-
-/// This many arrivals that fit no era prove a restart, whatever follows.
-const RESTART_PROOF: usize = 32;
+use crate::suspects::{Sequel, Suspects, counter_start};
 
 /// What the engine knows at an arrival, and what has come of it.
 #[derive(Clone, Debug, Default)]
@@ -53,11 +50,7 @@ pub(crate) struct Series {
     /// Numbers spanned by the eras that have ended.
     earlier_span: u64,
     opened: u32,
-    /// Arrivals in the newest era's session that may be a restart, and since when.
-    suspects: (Vec<Mark>, u64),
-    /// A suspect that nothing followed in time. On a slow port the next may still bear it out.
-    #[serde(default)]
-    lone_suspect: Option<Mark>,
+    suspects: Suspects,
     #[serde(default)]
     pub ambiguity: Ambiguity,
 }
@@ -70,13 +63,13 @@ impl Series {
             era.is_continued_by(mark)
                 && era.session == session
                 && era.listed_in == object
-                && self.suspects.0.is_empty()
+                && self.suspects.marks.is_empty()
         })
     }
 
     pub fn take(&mut self, session: u64, mark: Mark, turn: &mut Turn) {
         let is_proved = |first| self.follows_restart(self.eras.len() - 1, first, turn);
-        if self.suspects_due(turn.now_ns) || self.suspects.0.first().is_some_and(is_proved) {
+        if self.suspects_due(turn.now_ns) || self.suspects.marks.first().is_some_and(is_proved) {
             self.settle(turn);
         }
         if let Some(era) = self.eras.last().filter(|era| era.session == session) {
@@ -86,29 +79,14 @@ impl Series {
     }
 
     fn route(&mut self, session: u64, mark: Mark, turn: &mut Turn) {
-        if let Some(first) = self.suspects.0.first().copied() {
-            let era = self.eras.last().expect("suspects follow an era");
-            let same_session = era.session == session;
-            // A stray amid a restart must not pass for the old numbers resuming.
-            let resumes_within = if self.suspects.0.len() > 1 { WINDOW } else { JUMP_MAX };
-            if mark.send_ns < first.send_ns && (!same_session || mark.send_ns <= era.high.send_ns) {
-                // A straggler, which says nothing about what followed it.
-            } else if !same_session {
-                self.settle_all(turn);
-            } else if mark.seq.wrapping_sub(era.high.end()) < resumes_within {
-                let suspects = &self.suspects.0;
-                let reach = suspects.iter().map(Mark::end).max().unwrap_or(0);
-                // Old numbers that resume do so exactly, but for a loss just then.
-                let slack = if mark.seq == era.high.end() { suspects.len() as u64 } else { WINDOW };
-                if mark.seq.saturating_sub(reach) < slack {
-                    // The new numbers have caught up with the old.
-                    self.settle_all(turn);
-                } else if mark.send_ns >= first.send_ns {
-                    self.dismiss(turn);
-                }
-            } else {
-                return self.suspect(mark, turn);
+        match self.eras.last().map(|era| self.suspects.sequel(era, session, &mark)) {
+            Some(Sequel::Suspect) => return self.suspect(mark, turn),
+            Some(Sequel::Resumption) => {
+                let marks = std::mem::take(&mut self.suspects.marks);
+                self.dismiss(&marks, turn);
             }
+            Some(Sequel::End) => self.settle_all(turn),
+            Some(Sequel::Unrelated) | None => {}
         }
         // The newest era was one straggler from an era that went unheard, and the real one goes on.
         if let [.., real, lone] = &mut self.eras[..]
@@ -125,11 +103,8 @@ impl Series {
         }
         match home {
             Some(at) if !self.has_suspects() && self.follows_restart(at, &mark, turn) => {
-                if let Some(lone) =
-                    self.lone_suspect.take().filter(|it| it.position > self.eras[at].high.position)
-                {
-                    turn.facts.push(Fact::HeldAlone { session, mark: lone });
-                }
+                let lone = self.suspects.take_lone(&self.eras[at]);
+                turn.facts.extend(lone.map(|mark| Fact::HeldAlone { session, mark }));
                 self.open(session, mark, turn)
             }
             Some(at) if !self.eras[at].is_contradicted_by(&mark) => self.place(at, mark, turn),
@@ -224,63 +199,48 @@ impl Series {
     }
 
     fn suspect(&mut self, mark: Mark, turn: &mut Turn) {
-        if self.suspects.0.is_empty() {
-            self.suspects.1 = turn.now_ns;
-        }
-        self.suspects.0.push(mark);
-        if self.suspects.0.len() >= RESTART_PROOF {
+        if self.suspects.add(mark, turn.now_ns) {
             self.settle(turn);
         }
     }
 
     pub fn suspects_due(&self, now_ns: u64) -> bool {
-        let Some((first, era)) = self.suspects.0.first().zip(self.eras.last()) else {
-            return false;
-        };
-        // A stray must be known for one before its hole becomes a gap.
-        let since_ns = era.made_by_stray(first).map_or(self.suspects.1, |hole| hole.opened_ns);
-        is_due(since_ns, now_ns)
+        self.eras.last().is_some_and(|era| self.suspects.are_due(era, now_ns))
     }
 
     pub fn has_suspects(&self) -> bool {
-        !self.suspects.0.is_empty()
+        !self.suspects.marks.is_empty()
     }
 
-    /// The old numbers have not resumed, so the suspects are a new era if they look like one.
+    /// The old numbers have not resumed, so the suspects are a new era if they look like one. What
+    /// follows its start is routed again, since it may hold another restart.
     fn settle(&mut self, turn: &mut Turn) {
-        let suspects = std::mem::take(&mut self.suspects.0);
-        let follows_restart = self.follows_restart(self.eras.len() - 1, &suspects[0], turn);
-        let era = self.eras.last_mut().expect("suspects follow an era");
-        let rises = |pair: &&[Mark]| pair[1].seq.wrapping_sub(pair[0].end()) < WINDOW;
-        let lone = self.lone_suspect.take().filter(|it| it.position > era.high.position);
-        let bears_out = lone.is_some_and(|lone| rises(&&[lone, suspects[0]][..]));
-        let rising = suspects.windows(2).filter(rises).count() + usize::from(bears_out);
-        let is_series = follows_restart || rising > 0 && 2 * rising >= suspects.len() - 1;
-        let may_resume = is_series || suspects[0].send_ns > era.high.send_ns;
-        if let Some(stray) = may_resume.then(|| era.forget_stray(&suspects[0])).flatten() {
-            let (session, index) = (era.session, era.index);
+        let (marks, newest) = (std::mem::take(&mut self.suspects.marks), self.eras.len() - 1);
+        let follows_restart = self.follows_restart(newest, &marks[0], turn);
+        let era = &mut self.eras[newest];
+        let (session, index, lone) = (era.session, era.index, self.suspects.take_lone(era));
+        let lone = lone.filter(|lone| counter_start(&[*lone, marks[0]]).is_some());
+        // A stray may have come just before the restart.
+        let start = counter_start(&marks).map(|at| if era.is_wild(&marks[0]) { at } else { 0 });
+        let start = start.or((follows_restart || lone.is_some()).then_some(0));
+
+        let may_resume = start.is_some() || marks[0].send_ns > era.high.send_ns;
+        if may_resume && let Some(stray) = era.forget_stray(&marks[0]) {
             self.tell(&stray, index, Fit::Stray, turn);
             turn.facts.push(Fact::Unaccounted { from_ns: stray.recv_ns, to_ns: stray.recv_ns });
-            return suspects.iter().for_each(|mark| self.route(session, *mark, turn));
-        } else if is_series {
-            let session = era.session;
-            turn.restarted_ns =
-                if follows_restart { turn.restarted_ns } else { suspects[0].send_ns };
-            if let Some(lone) = lone.filter(|_| bears_out) {
-                turn.facts.push(Fact::HeldAlone { session, mark: lone });
+            marks.iter().for_each(|mark| self.route(session, *mark, turn));
+        } else if let Some(start) = start {
+            if !follows_restart {
+                turn.restarted_ns = lone.unwrap_or(marks[start]).send_ns;
             }
-            // A stray may have come just before the restart.
-            let first = suspects.windows(2).position(|it| rises(&it)).filter(|_| !bears_out);
-            let first =
-                first.filter(|_| self.eras[self.eras.len() - 1].is_wild(&suspects[0])).unwrap_or(0);
-            self.place_in_newest(&suspects[..first], turn);
-            self.open(session, suspects[first], turn);
-            // They may hold another restart.
-            return suspects[first + 1..].iter().for_each(|mark| self.route(session, *mark, turn));
+            turn.facts.extend(lone.map(|mark| Fact::HeldAlone { session, mark }));
+            self.dismiss(&marks[..start], turn);
+            self.open(session, marks[start], turn);
+            marks[start + 1..].iter().for_each(|mark| self.route(session, *mark, turn));
         } else {
-            self.lone_suspect = suspects.last().copied();
+            self.suspects.lone = marks.last().copied();
+            self.dismiss(&marks, turn);
         }
-        self.place_in_newest(&suspects, turn);
     }
 
     pub fn settle_all(&mut self, turn: &mut Turn) {
@@ -289,12 +249,8 @@ impl Series {
         }
     }
 
-    fn dismiss(&mut self, turn: &mut Turn) {
-        let suspects = std::mem::take(&mut self.suspects.0);
-        self.place_in_newest(&suspects, turn);
-    }
-
-    fn place_in_newest(&mut self, marks: &[Mark], turn: &mut Turn) {
+    /// Gives suspects that were no restart to the newest era.
+    fn dismiss(&mut self, marks: &[Mark], turn: &mut Turn) {
         let newest = self.eras.len() - 1;
         for mark in marks {
             let era = &self.eras[newest];
@@ -358,6 +314,6 @@ impl Series {
         let holes = self.eras.iter().flat_map(|era| &era.holes);
         let edges = holes.flat_map(|hole| [hole.slots.0 - 1, hole.slots.1]);
         let ends = self.eras.iter().flat_map(|era| [era.high.position, era.anchor.position - 1]);
-        edges.chain(ends).chain(self.suspects.0.iter().map(|it| it.position))
+        edges.chain(ends).chain(self.suspects.marks.iter().map(|it| it.position))
     }
 }

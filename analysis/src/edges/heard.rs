@@ -147,6 +147,8 @@ impl Port {
 /// Give it all of one vantage's rows, in any order.
 #[derive(Clone, Debug, Default)]
 pub struct Heard {
+    /// The vantage's environment, or empty.
+    pub env: String,
     channels: HashMap<Channel, Vec<(Counter, Stretches)>>,
     ports: HashMap<SocketAddrV4, Port>,
 }

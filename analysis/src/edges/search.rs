@@ -15,7 +15,10 @@ struct Silences<'a> {
     reaches_ns: Vec<Nanos>,
 }
 
-pub struct Edges<'a>(HashMap<(Channel, Counter), Silences<'a>>);
+pub struct Edges<'a> {
+    vantages: &'a [Heard],
+    counters: HashMap<(Channel, Counter), Silences<'a>>,
+}
 
 impl<'a> Edges<'a> {
     /// Takes what each vantage heard.
@@ -32,21 +35,23 @@ impl<'a> Edges<'a> {
                 Some(*reach_ns)
             }));
         }
-        Self(counters)
+        Self { vantages, counters }
     }
 
     pub fn add_run(&mut self, holder: usize, run: &RunRow) {
         let address = address(run.group_addr, run.instance(), run.shared_counter);
-        let Some(Silences { all, reaches_ns }) = self.0.get_mut(&address) else { return };
+        let Some(Silences { all, reaches_ns }) = self.counters.get_mut(&address) else { return };
         let stretch = Stretch::of_run(run);
         let first = reaches_ns.partition_point(|ns| *ns < stretch.first.send_ns);
         let end = all.partition_point(|it| it.sent_ns().0 <= stretch.last.send_ns);
-        all[first.min(end)..end].iter_mut().for_each(|it| it.offer(holder, run, stretch));
+        all[first.min(end)..end]
+            .iter_mut()
+            .for_each(|it| it.offer(holder, &self.vantages[holder].env, run, stretch));
     }
 
     /// In order of time.
     pub fn finish(self) -> Vec<EdgeGap> {
-        let silences = self.0.into_values().flat_map(|it| it.all);
+        let silences = self.counters.into_values().flat_map(|it| it.all);
         let mut gaps: Vec<_> = silences.flat_map(Silence::gaps).collect();
         gaps.sort_by_key(|EdgeGap { vantage, row, .. }| {
             (row.after_ts, *vantage, row.instance(), row.group_addr, row.before_send_ts)

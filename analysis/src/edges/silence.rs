@@ -50,6 +50,7 @@ struct Missing<'a> {
 
 pub(super) struct Silence<'a> {
     vantage: usize,
+    env: &'a str,
     port: &'a Port,
     listen: Listen,
     before: Option<Stretch>,
@@ -69,8 +70,15 @@ impl<'a> Silence<'a> {
         let stretches = heard.stretches(channel, counter);
         let each = || stretches.iter().copied().map(Some);
         let neighbours = [None].into_iter().chain(each()).zip(each().chain([None]));
-        let silence =
-            |(before, after)| Self { vantage, port, listen, before, after, held: Vec::new() };
+        let silence = |(before, after)| Self {
+            vantage,
+            env: &heard.env,
+            port,
+            listen,
+            before,
+            after,
+            held: Vec::new(),
+        };
         neighbours.map(silence).collect()
     }
 
@@ -81,10 +89,13 @@ impl<'a> Silence<'a> {
     }
 
     /// Keeps the run if it may have numbers of this time. One with no send times cannot be placed.
-    pub fn offer(&mut self, holder: usize, run: &RunRow, stretch: Stretch) {
+    pub fn offer(&mut self, holder: usize, env: &str, run: &RunRow, stretch: Stretch) {
         let ((from_ns, to_ns), Stretch { first, last, .. }) = (self.sent_ns(), stretch);
         let slack_ns = Nanos::from(CLOCK_SLACK_NS);
+        // Two environments may use one group, each with publishers of its own.
+        let is_due_here = self.before.or(self.after).is_some() || env.is_empty() || env == self.env;
         if holder != self.vantage
+            && is_due_here
             && first.send_ns > 0
             && (from_ns <= last.send_ns && first.send_ns <= to_ns)
             && self.listen.from_ns - slack_ns <= last.recv_ns

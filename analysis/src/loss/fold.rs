@@ -161,7 +161,7 @@ impl LossFold {
     pub fn finish(&mut self) {
         let (engine, mut rows) = self.parts();
         engine.finish(&mut rows);
-        self.vantage.listening.advance();
+        self.vantage.listening.advance_if_later();
         self.take_listening(u64::MAX);
     }
 

@@ -163,6 +163,14 @@ impl Listening {
         self.object.span_ns = Some((end_ns, end_ns));
     }
 
+    /// Between objects. Rows that only repeated the last one's would take those with them when
+    /// they are retracted.
+    pub fn advance_if_later(&mut self) {
+        if self.to_ns < Some(self.object.reach_ns) {
+            self.advance();
+        }
+    }
+
     /// Returns when the chain begins whose first object starts at `start_ns`. The one before ended
     /// at `earlier_ns`.
     fn begin(&mut self, start_ns: u64, earlier_ns: Option<u64>) -> u64 {

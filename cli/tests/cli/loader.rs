@@ -300,7 +300,11 @@ fn nothing_reaches_the_ledger_until_the_server_has_really_acknowledged_it() {
         .map(|it| it.split("token=").nth(1).unwrap()[..32].to_owned())
         .collect();
     // One request for each table, whatever the number of objects, and one retry.
-    assert!(tokens.len() == 6 && tokens[0] == tokens[1] && tokens[1] != tokens[2], "{tokens:?}");
+    assert!(
+        tokens.len() == 7 && tokens[0] == tokens[1] && tokens[1] != tokens[2],
+        "{:#?}",
+        script.lock().unwrap().seen
+    );
     assert_eq!(store.query("SELECT count() FROM db.datagram FINAL"), "6001");
 }
 
@@ -474,6 +478,7 @@ fn every_way_to_files_gives_the_same_rows_and_pyarrow_reads_the_right_types() {
             ],
             "sequence_gap" => &["unexplained_count: uint64\n", "era_index: uint32 not null"],
             "segment_coverage" => &["reset_counts_seen: list<element: uint8 not null>"],
+            "listening" => &["state: string", "port: uint16"],
             _ => &["dst_port: uint16"],
         };
         assert!(expected.iter().all(|it| types.contains(it)), "{types}");

@@ -12,8 +12,8 @@ for path in glob.glob(f"{sys.argv[1]}/*.jsonl"):
     columns = [it.cast("int64") if pa.types.is_timestamp(it.type) else it for it in table.columns]
     found = pa.table(columns, table.column_names).to_pylist()
     for row in found:
-        if "roles_joined" in row:
-            row["roles_joined"] = [list(it.values()) for it in row["roles_joined"]]
+        for name in row.keys() & {"roles_joined", "ports", "waypoints"}:
+            row[name] = [list(it.values()) for it in row[name]]
     with open(path, encoding="utf-8") as lines:
         assert found == [json.loads(line) for line in lines], path
 print(table.schema)

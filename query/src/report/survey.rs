@@ -79,6 +79,7 @@ fn vantages(recordings: &[Recording]) -> (Vec<Vantage>, Vec<usize>) {
 
 /// Those that touch the window. `owners` has each reading's vantage.
 fn find_edges(
+    recordings: &[Recording],
     readings: &[Reading],
     owners: &[usize],
     window: Window,
@@ -86,6 +87,9 @@ fn find_edges(
     let Some(last @ 1..) = owners.last() else { return Ok(Vec::new()) };
     let mut heard = vec![Heard::default(); last + 1];
     readings.iter().zip(owners).for_each(|(it, vantage)| heard[*vantage].absorb(it.heard.clone()));
+    for (recording, vantage) in recordings.iter().zip(owners) {
+        heard[*vantage].env.clone_from(&recording.identity.env);
+    }
     let mut edges = Edges::new(&heard);
     for (reading, vantage) in readings.iter().zip(owners) {
         for chunk in 0..reading.runs.chunks.len() {
@@ -130,7 +134,8 @@ impl Survey {
         };
         // The gaps that were found say which other objects bear on them. Those at edges are followed
         // only once, since each object of an outage leads on to the next.
-        let (mut edges, mut sought) = (find_edges(&readings, &owners, window)?, Sought::default());
+        let (mut edges, mut sought) =
+            (find_edges(&recordings, &readings, &owners, window)?, Sought::default());
         edges.iter().for_each(|it| sought.add(once(&it.row)));
         loop {
             readings.iter().for_each(|it| sought.absorb(&it.sought));
@@ -147,7 +152,7 @@ impl Survey {
             for ((at, _), reading) in plan.iter().zip(read(&plan)?) {
                 readings[*at] = reading;
             }
-            edges = find_edges(&readings, &owners, window)?;
+            edges = find_edges(&recordings, &readings, &owners, window)?;
         }
         readings.iter_mut().for_each(|it| sites.absorb(std::mem::take(&mut it.sites)));
         sites.rivals =

@@ -43,6 +43,8 @@ fn write_case(rig: &Rig, dir: &str, nth_case: u8, case: Case) {
             let mut header =
                 ObjectHeader { feed: format!("f{nth}"), ..ObjectHeader::synthetic(site) };
             header.identity.recorder = format!("r{nth_case}");
+            // Within one environment, each case would lack the others' publishers.
+            header.identity.env = format!("e{nth_case}");
             let path = rig.path(&format!("{dir}/{site}/f{nth}"));
             let mut archive = ArchiveWriter::new(&path, header).unwrap().rotating_at(20_000);
             let source_addr = [192, 0, nth_case, nth].into();

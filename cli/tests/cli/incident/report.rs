@@ -134,7 +134,7 @@ fn latency_peaks_and_the_race_are_what_was_arranged() {
 }
 
 #[test]
-fn what_leaves_no_gap_is_still_told() {
+fn what_leaves_no_gap_between_arrivals_is_still_told() {
     let rig = Rig::offline();
     let sent = publish(3000, 10 * MILLISECOND, &[Fault::SourceDisappears, Fault::Reset]);
     let is_other = |nth: usize| *sent[nth].0.src.ip() == dz_wire::synth::OTHER_SOURCE_ADDR;
@@ -143,7 +143,10 @@ fn what_leaves_no_gap_is_still_told() {
         if is_other(nth) { Fate::Lost } else { Fate::Arrives(0) }
     });
     let report = rig.run("report ams fra --json").ok().json();
-    assert_eq!(report["gaps"], json!([]));
+    assert_eq!(
+        columns(&report["gaps"], &["site", "source_addr", "verdict", "at_edge"]),
+        json!([["fra", "192.0.2.11", "path", true]])
+    );
     assert_eq!(
         columns(&report["silences"], &["site", "source_addr", "heard_at"]),
         json!([["ams", "192.0.2.11", null], ["fra", "192.0.2.11", "ams"]])
