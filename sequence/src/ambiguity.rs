@@ -4,6 +4,8 @@
 use dz_wire::SECOND;
 use serde::{Deserialize, Serialize};
 
+use crate::facts::Fact;
+use crate::held::Doubt;
 use crate::limits::STAMPS_DISORDER_NS;
 use crate::mark::Mark;
 
@@ -19,6 +21,9 @@ pub(crate) struct Ambiguity {
     rival_ns: Option<u64>,
     /// The receive times between which the send times are ones that were used before.
     repeats_ns: Option<(u64, u64)>,
+    /// The highest of those send times.
+    #[serde(default)]
+    used_ns: u64,
 }
 
 fn is_recent(at_ns: Option<u64>, now_ns: u64) -> bool {
@@ -47,15 +52,36 @@ impl Ambiguity {
         }
     }
 
-    /// `next` is the highest number, or the first of an era, after `high`.
-    pub fn advances(&mut self, next: &Mark, high: &Mark) {
+    /// `next` is the highest number, or the first of an era, after `high`. If the clock has stepped
+    /// back, gives the time in which the send times that come again were first used.
+    pub fn advances(&mut self, next: &Mark, high: &Mark) -> Option<Fact> {
         let back_ns = high.send_ns.zip(next.send_ns).map_or(0, |(a, b)| a.saturating_sub(b));
-        if back_ns > STAMPS_DISORDER_NS {
-            let to_ns = next.recv_ns.saturating_add(back_ns.min(FEARED_NS) + STAMPS_DISORDER_NS);
-            let (from_ns, earlier_ns) =
-                self.repeats_ns.filter(|it| high.recv_ns <= it.1).unwrap_or((high.recv_ns, 0));
+        (back_ns > STAMPS_DISORDER_NS).then(|| {
+            let back_ns = back_ns.min(FEARED_NS) + STAMPS_DISORDER_NS;
+            let to_ns = next.recv_ns.saturating_add(back_ns);
+            // An earlier step may bear on runs and gaps that have not been told yet.
+            let earlier = self.repeats_ns.filter(|it| is_recent(Some(it.1), high.recv_ns));
+            let (from_ns, earlier_ns) = earlier.unwrap_or((high.recv_ns, 0));
             self.repeats_ns = Some((from_ns, to_ns.max(earlier_ns)));
-        }
+            self.used_ns = high.send_ns.max(earlier.map(|_| self.used_ns)).unwrap_or(0);
+            Fact::Unaccounted { from_ns: high.recv_ns.saturating_sub(back_ns), to_ns: next.recv_ns }
+        })
+    }
+
+    /// What came after `high` was a stray, so its send time showed no step.
+    pub fn forget_after(&mut self, high: &Mark) {
+        self.repeats_ns.take_if(|it| it.0 == high.recv_ns);
+    }
+
+    /// Whether a step has been seen lately. An arrival may then be taken for the wrong era's.
+    pub fn has_stepped(&self, now_ns: u64) -> bool {
+        is_recent(self.repeats_ns.map(|it| it.1), now_ns)
+    }
+
+    /// What a step leaves in doubt of a run that arrived between these times.
+    pub fn doubt(&self, from_ns: u64, to_ns: u64) -> Option<Doubt> {
+        let window = self.repeats_ns.filter(|_| self.repeats_times(from_ns, to_ns));
+        window.map(|it| Doubt::TimesRepeated { from_ns: it.0, used_ns: self.used_ns })
     }
 
     pub fn has_rival(&self, now_ns: u64) -> bool {

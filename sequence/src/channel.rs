@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use dz_wire::PortRole;
+use dz_wire::{PortRole, SECOND};
 use serde::{Deserialize, Serialize};
 
 use crate::era::Era;
 use crate::facts::{Arrivals, ChannelKey, Fact, Fit, Gap, Listener, Stream};
-use crate::held::around_restart;
+use crate::held::Doubt;
 use crate::mark::{Hole, Mark};
 use crate::series::{Series, Turn};
 
@@ -91,9 +91,18 @@ impl Channel {
             Some(2..) => own.is_some_and(|era| era.high.end() <= latest.seq).into(),
             // Out of order, into the very place that the ports left for it: a step in and one out.
             None if joint.is_some_and(|era| era.awaits(mark)) => 2,
+            // A straggler goes back on either reading.
+            None if joint.is_some_and(|era| era.is_far_ahead_of(mark)) => 0,
             _ => -4,
         };
-        self.score = (self.score + weight).clamp(2 * SEPARATE_FROM, SCORE_MAX);
+        let score = (self.score + weight).clamp(2 * SEPARATE_FROM, SCORE_MAX);
+        // The other reading may have passed over these numbers already.
+        if score >= SHARED_FROM && !was_shared && self.untold_ns.is_some() {
+            for counter in (0..self.ports.len()).map(Counter::Port) {
+                (0..self.series(counter).eras.len()).for_each(|at| self.tell_run(counter, at, to));
+            }
+        }
+        self.score = score;
         if self.is_shared() != was_shared
             && let Some((from_ns, to_ns)) = self.untold_ns.take()
         {
@@ -206,6 +215,13 @@ impl Channel {
                 }
             }
             let is_told = match fact {
+                // It may be what another port gave up waiting for, before they were seen to share.
+                Fact::HeldAlone { session, mark } if counter == Counter::Joint && !is_believed => {
+                    let newest = self.series(counter).eras.last();
+                    mark.recv_ns >= turn.now_ns
+                        && newest.is_some_and(|era| era.is_far_ahead_of(&mark))
+                        && self.ports.iter().any(|it| it.series.has_given_up_on(session, &mark))
+                }
                 Fact::HeldAlone { .. } | Fact::Unaccounted { .. } => is_believed,
                 _ => counter != Counter::Joint,
             };
@@ -229,30 +245,34 @@ impl Channel {
         if !L::WANTS_NUMBERS {
             return;
         }
-        let series = self.series_mut(counter);
-        let run = series.eras[at].take_run().map(|run| match run {
-            Fact::Held { first, last, .. }
-                if series.is_ambiguous(at, first.recv_ns, last.recv_ns) =>
-            {
-                Fact::Unaccounted {
-                    from_ns: first.recv_ns,
-                    to_ns: series.eras[at].high.recv_ns.max(last.recv_ns),
-                }
+        let Some(run) = self.series_mut(counter).eras[at].take_run() else { return };
+        let Fact::Held { first, last, .. } = run else { return };
+        if !self.believes(counter) {
+            let (from_ns, to_ns) = self.untold_ns.unwrap_or((first.recv_ns, last.recv_ns));
+            self.untold_ns = Some((from_ns.min(first.recv_ns), to_ns.max(last.recv_ns)));
+            return;
+        }
+        let (stream, Series { eras, ambiguity, .. }) = (self.stream(counter), self.series(counter));
+        if ambiguity.has_rival(last.recv_ns) {
+            let to_ns = eras[at].high.recv_ns.max(last.recv_ns);
+            return to.fact(stream, &Fact::Unaccounted { from_ns: first.recv_ns, to_ns });
+        }
+        // Each port dates a restart by its own first datagram after it.
+        let Era { index, anchor, .. } = eras[at];
+        let began_ns = anchor.send_ns.map(|ns| ns.saturating_add(SECOND * u64::from(index > 1)));
+        let from_ns = first.send_ns.max(began_ns);
+        let is_within =
+            |ns: &u64| counter != Counter::Joint && from_ns < Some(*ns) && Some(*ns) < last.send_ns;
+        let restart = self.restarted_ns.filter(is_within).map(|sent_ns| Doubt::Restart { sent_ns });
+        match [restart, ambiguity.doubt(first.recv_ns, last.recv_ns)] {
+            [None, None] => to.fact(stream, &run),
+            doubts => {
+                let cut = |facts: Vec<Fact>, doubt: Doubt| {
+                    facts.into_iter().flat_map(|it| doubt.cut(it)).collect()
+                };
+                let facts = doubts.into_iter().flatten().fold(vec![run], cut);
+                facts.iter().for_each(|fact| to.fact(stream, fact));
             }
-            run => run,
-        });
-        match run {
-            Some(run) if self.believes(counter) => {
-                let began_ns = self.series(counter).eras[at].anchor.send_ns;
-                around_restart(run, self.restarted_ns.filter(|ns| began_ns < Some(*ns)), |fact| {
-                    to.fact(self.stream(counter), fact)
-                })
-            }
-            Some(Fact::Held { first, last, .. }) => {
-                let (from_ns, to_ns) = self.untold_ns.unwrap_or((first.recv_ns, last.recv_ns));
-                self.untold_ns = Some((from_ns.min(first.recv_ns), to_ns.max(last.recv_ns)));
-            }
-            _ => {}
         }
     }
 

@@ -144,12 +144,16 @@ fn eras(channel: &Channel) -> impl Iterator<Item = &Era> {
 }
 
 fn tell_runs(channel: &mut Channel, is_ready: impl Fn(&Era) -> bool, to: &mut impl Listener) {
+    let mut has_told_all = true;
     for counter in channel.counters() {
-        for at in 0..channel.series(counter).eras.len() {
-            if is_ready(&channel.series(counter).eras[at]) {
-                channel.tell_run(counter, at, to);
+        if channel.believes(counter) {
+            for at in 0..channel.series(counter).eras.len() {
+                match is_ready(&channel.series(counter).eras[at]) {
+                    true => channel.tell_run(counter, at, to),
+                    false => has_told_all = false,
+                }
             }
         }
     }
-    channel.untold_ns = None;
+    channel.untold_ns.take_if(|_| has_told_all);
 }

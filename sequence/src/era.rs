@@ -104,6 +104,16 @@ impl Era {
             && !self.wants_early(mark)
     }
 
+    /// Whether `mark` follows the highest number, but for a few.
+    pub fn is_soon_followed_by(&self, mark: &Mark) -> bool {
+        mark.seq.checked_sub(self.high.end()).is_some_and(|by| by <= SHORT_HOLE_MAX)
+    }
+
+    /// Whether `mark` was sent long before the highest number.
+    pub fn is_far_ahead_of(&self, mark: &Mark) -> bool {
+        mark.send_ns.map(|ns| ns.saturating_add(SECOND)) < self.high.send_ns
+    }
+
     #[inline(always)]
     pub fn wants_early(&self, mark: &Mark) -> bool {
         self.early.is_none() && mark.seq.saturating_sub(self.anchor.seq) >= EARLY_AFTER
@@ -176,7 +186,8 @@ impl Era {
     }
 
     fn take_lower(&mut self, mark: Mark, now_ns: u64) -> (Fit, u64) {
-        if is_due(self.opened_ns, now_ns) {
+        let has_told = self.run_from.is_told || self.run_from.first != self.low;
+        if has_told || is_due(self.opened_ns, now_ns) {
             return (Fit::Late, 0);
         }
         if let Some(hole) = Hole::between(mark, self.low, self.opened_ns) {
@@ -187,12 +198,19 @@ impl Era {
         (Fit::Reordered, mark.position.saturating_sub(self.anchor.position))
     }
 
-    fn take_closed(&mut self, mark: &Mark) -> Fit {
+    fn closed_at(&self, mark: &Mark) -> Option<usize> {
         let at = self.closed.partition_point(|(_, to)| *to < mark.seq);
-        let Some(&(from, to)) = self.closed.get(at).filter(|(from, _)| *from < mark.end()) else {
-            return Fit::Duplicate;
-        };
-        self.closed.remove(at);
+        self.closed.get(at).is_some_and(|(from, _)| *from < mark.end()).then_some(at)
+    }
+
+    /// Whether the number of `mark` is in a gap that has closed.
+    pub fn has_given_up_on(&self, mark: &Mark) -> bool {
+        self.closed_at(mark).is_some()
+    }
+
+    fn take_closed(&mut self, mark: &Mark) -> Fit {
+        let Some(at) = self.closed_at(mark) else { return Fit::Duplicate };
+        let (from, to) = self.closed.remove(at).expect("in range");
         if mark.end() <= to {
             self.closed.insert(at, (mark.end(), to));
         }
@@ -233,6 +251,14 @@ impl Era {
         is_new.then_some(Fact::Held { session: self.session, first, last, waypoints })
     }
 
+    /// Another era of its session follows. If it is one arrival, that may have been a stray.
+    pub fn disown_if_lone(&mut self) -> Option<Fact> {
+        let is_lone = self.low == self.high && !self.run_from.is_told;
+        self.run_from.is_told |= is_lone;
+        let at_ns = self.low.recv_ns;
+        is_lone.then_some(Fact::Unaccounted { from_ns: at_ns, to_ns: at_ns })
+    }
+
     /// Whether the number after `hole` may be a stray, or another counter's, or the numbers in it
     /// may have come before anyone was listening.
     pub fn doubts(&self, hole: &Hole) -> bool {
@@ -245,10 +271,17 @@ impl Era {
         };
         let lower_went_on =
             is_newer(before, after) || self.went_on_at.is_some_and(|it| is_newer(&it, before));
-        let ends_on_a_jump = *after == self.high && hole.count() >= WINDOW;
+        let jumps_again = |next: &Hole| next.before == *after && next.count() >= WINDOW;
+        let ends_on_a_jump = hole.count() >= WINDOW
+            && (*after == self.high || self.holes.front().is_some_and(jumps_again));
         let changes_sender =
             before.has_other_sender(after) && (!self.has_several_senders || hole.count() >= WINDOW);
-        hole.is_crossed || precedes_watch || lower_went_on || ends_on_a_jump || changes_sender
+        hole.is_crossed
+            || hole.follows_a_straggler()
+            || precedes_watch
+            || lower_went_on
+            || ends_on_a_jump
+            || changes_sender
     }
 
     /// Whether `hole`, of another era of the same session, may be this era's doing.

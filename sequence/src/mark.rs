@@ -1,6 +1,6 @@
 //! An arrival's numbers and times, and the numbers that are missing between two arrivals.
 
-use dz_wire::Envelope;
+use dz_wire::{Envelope, SECOND};
 use serde::{Deserialize, Serialize};
 
 /// One arrival.
@@ -73,6 +73,14 @@ impl Hole {
     pub(crate) fn fits(&self, mark: &Mark) -> bool {
         (self.before.end()..self.after.seq).contains(&mark.seq)
             && (self.before.send_ns..self.after.send_ns).contains(&mark.send_ns)
+    }
+
+    /// Whether `before` took so much longer to come than `after` that the numbers between them may
+    /// have come, and been lost, ahead of it.
+    pub(crate) fn follows_a_straggler(&self) -> bool {
+        let latency = |it: Mark| it.send_ns.map(|ns| i128::from(it.recv_ns) - i128::from(ns));
+        let latencies = latency(self.before).zip(latency(self.after));
+        latencies.is_some_and(|(before, after)| before - after > SECOND.into())
     }
 
     pub fn count(&self) -> u64 {

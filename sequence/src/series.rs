@@ -75,7 +75,17 @@ impl Series {
         if let Some(era) = self.eras.last().filter(|era| era.session == session) {
             self.ambiguity.take(&mark, &era.high, turn.now_ns);
         }
+        let may_be_late = self.has_given_up_on(session, &mark);
         self.route(session, mark, turn);
+        // Send times no longer say which era it is of, so it may have been given to the wrong one.
+        let alone = Fact::HeldAlone { session, mark };
+        if may_be_late && self.ambiguity.has_stepped(turn.now_ns) && !turn.facts.contains(&alone) {
+            turn.facts.push(alone);
+        }
+    }
+
+    pub fn has_given_up_on(&self, session: u64, mark: &Mark) -> bool {
+        self.eras.iter().any(|era| era.session == session && era.has_given_up_on(mark))
     }
 
     fn route(&mut self, session: u64, mark: Mark, turn: &mut Turn) {
@@ -93,6 +103,7 @@ impl Series {
             && (real.session == session && lone.session != session && lone.low == lone.high)
             && (lone.high.send_ns < real.low.send_ns && real.high.send_ns < mark.send_ns)
         {
+            self.ambiguity.forget_after(&real.high);
             std::mem::swap(real, lone);
         }
         let home = self.home(session, &mark, turn.now_ns);
@@ -124,6 +135,13 @@ impl Series {
     fn home(&self, session: u64, mark: &Mark, now_ns: u64) -> Option<usize> {
         let mut alike = (0..self.eras.len()).rev().filter(|&it| self.eras[it].session == session);
         let mut index = alike.next()?;
+        // The numbers say more than the send time, since the clock may have stepped back.
+        if index + 1 == self.eras.len()
+            && self.eras[index].is_soon_followed_by(mark)
+            && !self.has_given_up_on(session, mark)
+        {
+            return Some(index);
+        }
         for earlier in alike {
             let (low, ended) = (self.eras[index].low, self.eras[earlier].high);
             let sent_before = mark.send_ns < low.send_ns && ended.send_ns < low.send_ns;
@@ -163,7 +181,7 @@ impl Series {
                 && !is_due(era.opened_ns, turn.now_ns)
         });
         if let Some(era) = latest.filter(|_| !precedes) {
-            self.ambiguity.advances(&mark, &era.high);
+            turn.facts.extend(self.ambiguity.advances(&mark, &era.high));
         }
         self.opened = self.opened.saturating_add(1);
         let certain = watched && !precedes;
@@ -182,11 +200,19 @@ impl Series {
         }
         self.ambiguity.joins(&mark, &era.high, turn.now_ns);
         if mark.seq >= era.high.end() {
-            self.ambiguity.advances(&mark, &era.high);
+            turn.facts.extend(self.ambiguity.advances(&mark, &era.high));
         }
         let (fit, disorder) = era.take(mark, turn.now_ns);
         if fit == Fit::Late {
             turn.facts.push(Fact::HeldAlone { session, mark });
+        }
+        // It ends an old era, and the numbers after it were due long before it came.
+        if let Some(newest) = self.eras[at + 1..].last().filter(|it| it.is_far_ahead_of(&mark))
+            && fit == Fit::InOrder
+        {
+            let late_ns = newest.high.send_ns.unwrap_or(0) - mark.send_ns.unwrap_or(0);
+            let from_ns = newest.high.recv_ns.saturating_sub(late_ns);
+            turn.facts.push(Fact::Unaccounted { from_ns, to_ns: mark.recv_ns });
         }
         turn.disorder = turn.disorder.max(disorder);
         self.tell(&mark, self.eras[at].index, fit, turn);
@@ -226,6 +252,7 @@ impl Series {
 
         let may_resume = start.is_some() || marks[0].send_ns > era.high.send_ns;
         if may_resume && let Some(stray) = era.forget_stray(&marks[0]) {
+            self.ambiguity.forget_after(&era.high);
             self.tell(&stray, index, Fit::Stray, turn);
             turn.facts.push(Fact::Unaccounted { from_ns: stray.recv_ns, to_ns: stray.recv_ns });
             marks.iter().for_each(|mark| self.route(session, *mark, turn));
@@ -233,6 +260,7 @@ impl Series {
             if !follows_restart {
                 turn.restarted_ns = lone.unwrap_or(marks[start]).send_ns;
             }
+            turn.facts.extend(era.disown_if_lone());
             turn.facts.extend(lone.map(|mark| Fact::HeldAlone { session, mark }));
             self.dismiss(&marks[..start], turn);
             self.open(session, marks[start], turn);
@@ -285,15 +313,6 @@ impl Series {
         self.eras[at].doubts(hole)
             || self.ambiguity.repeats_times(hole.before.recv_ns, hole.after.recv_ns)
             || alike.iter().any(|other| self.eras[*other].confuses(hole))
-    }
-
-    /// Whether the numbers that arrived between these times may be another era's or publisher's.
-    pub fn is_ambiguous(&self, at: usize, from_ns: u64, to_ns: u64) -> bool {
-        let sessions =
-            self.eras.iter().map(|it| it.session).chain(self.ended.iter().map(|it| it.session));
-        let reuses_numbers = || sessions.filter(|it| *it == self.eras[at].session).count() > 1;
-        self.ambiguity.has_rival(to_ns)
-            || (self.ambiguity.repeats_times(from_ns, to_ns) && reuses_numbers())
     }
 
     pub fn end_oldest_era(&mut self) {

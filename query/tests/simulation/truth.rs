@@ -66,11 +66,17 @@ fn unreported<'a>(
     let provable =
         from_ns + 6500 * SECOND / 1000..to_ns.saturating_sub(1500 * SECOND / 1000 + late_ns);
     let is_kept = |fates: &Fates, index| fates.get(&index) == Some(&Fate::Kept);
+    // One datagram by itself cannot be told from a stray, so it proves no era.
+    let proves = |fates: &Fates, index: usize| {
+        let of = |at: usize| (world.sent[at].era, world.sent[at].role);
+        let others = || fates.keys().filter(|at| **at != index && of(**at) == of(index));
+        is_kept(fates, index) && others().any(|at| is_kept(fates, *at))
+    };
     let lost = world.sent.iter().enumerate().filter(|(index, it)| {
         it.kind == Kind::InSequence
             && provable.contains(&it.at_ns)
             && !is_kept(&fates[site], *index)
-            && fates.iter().any(|it| is_kept(it, *index))
+            && fates.iter().any(|it| proves(it, *index))
     });
     let mut lost = lost.map(|(_, it)| it);
     // A restart that keeps its count can hide within a gap, whose numbers are then of two eras.
