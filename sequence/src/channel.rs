@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::era::Era;
 use crate::facts::{Arrivals, ChannelKey, Fact, Fit, Gap, Listener, Stream};
-use crate::held::Doubt;
+use crate::held::{Doubt, split_at_pauses};
+use crate::limits::is_due;
 use crate::mark::{Hole, Mark};
 use crate::series::{Series, Turn};
 
@@ -264,16 +265,15 @@ impl Channel {
         let is_within =
             |ns: &u64| counter != Counter::Joint && from_ns < Some(*ns) && Some(*ns) < last.send_ns;
         let restart = self.restarted_ns.filter(is_within).map(|sent_ns| Doubt::Restart { sent_ns });
-        match [restart, ambiguity.doubt(first.recv_ns, last.recv_ns)] {
-            [None, None] => to.fact(stream, &run),
-            doubts => {
-                let cut = |facts: Vec<Fact>, doubt: Doubt| {
-                    facts.into_iter().flat_map(|it| doubt.cut(it)).collect()
-                };
-                let facts = doubts.into_iter().flatten().fold(vec![run], cut);
-                facts.iter().for_each(|fact| to.fact(stream, fact));
-            }
+        let doubts = [restart, ambiguity.doubt(first.recv_ns, last.recv_ns)];
+        if matches!(doubts, [None, None]) && !is_due(first.recv_ns, last.recv_ns) {
+            return to.fact(stream, &run);
         }
+        let cut = |facts: Vec<Fact>, doubt: Doubt| {
+            facts.into_iter().flat_map(|it| doubt.cut(it)).collect()
+        };
+        let facts = doubts.into_iter().flatten().fold(vec![run], cut);
+        facts.into_iter().flat_map(split_at_pauses).for_each(|fact| to.fact(stream, &fact));
     }
 
     /// Closes the oldest `count` holes of the era at `at`, of which `due` have waited their time.

@@ -3,7 +3,7 @@
 use dz_wire::SECOND;
 
 use crate::facts::Fact;
-use crate::limits::STAMPS_DISORDER_NS;
+use crate::limits::{GAP_OPEN_NS, STAMPS_DISORDER_NS};
 use crate::mark::{Mark, Waypoint};
 
 /// Which send times of a run do not say what era a number is of.
@@ -44,35 +44,63 @@ impl Doubt {
 
     /// What `run` still proves.
     pub fn cut(self, run: Fact) -> Vec<Fact> {
-        let Fact::Held { session, first, last, ref waypoints } = run else { return vec![run] };
-        let point = |it: Mark| Waypoint { seq: it.seq, send_ns: it.send_ns.unwrap_or(0) };
-        let points = [&[point(first)], &waypoints[..], &[point(last)]].concat();
-        let (at_start, at_end) = self.sound(&first, &points);
+        let Some(held) = Held::of(&run) else { return vec![run] };
+        let Held { first, last, ref points, .. } = held;
+        let (at_start, at_end) = self.sound(&first, points);
         if at_start.max(at_end) == points.len() {
             return vec![run];
         }
         let (earlier, later) = (&points[..at_start], &points[points.len() - at_end..]);
-        // It is taken to have had the same latency as the nearer end.
-        let mark = |end: Mark, it: &Waypoint| Mark {
-            seq: it.seq,
-            send_ns: Some(it.send_ns),
-            recv_ns: end.recv_ns.wrapping_add(it.send_ns.wrapping_sub(point(end).send_ns)),
-            ..end
-        };
-        let held = |first, last, points: &[Waypoint]| {
-            let waypoints = points.get(1..points.len() - 1).unwrap_or_default().into();
-            Fact::Held { session, first, last, waypoints }
-        };
-        let before = earlier.last().map(|it| mark(first, it));
-        let after = later.first().map(|it| mark(last, it));
         let between = Fact::Unaccounted {
-            from_ns: before.unwrap_or(first).recv_ns,
-            to_ns: after.unwrap_or(last).recv_ns,
+            from_ns: earlier.last().map_or(first, |it| arrival(first, it)).recv_ns,
+            to_ns: later.first().map_or(last, |it| arrival(last, it)).recv_ns,
         };
-        let before = before.map(|it| held(first, it, earlier));
-        [before, Some(between), after.map(|it| held(it, last, later))]
-            .into_iter()
-            .flatten()
-            .collect()
+        let facts = [held.part(earlier, first), Some(between), held.part(later, last)];
+        facts.into_iter().flatten().collect()
     }
+}
+
+/// A restart can hide in a long pause, if the new numbers happen to carry on from the old. So no
+/// run speaks of the send times within one.
+pub(crate) fn split_at_pauses(run: Fact) -> Vec<Fact> {
+    let Some(held) = Held::of(&run) else { return vec![run] };
+    let runs_on = |a: &Waypoint, b: &Waypoint| {
+        b.seq.abs_diff(a.seq) > 1 || b.send_ns.saturating_sub(a.send_ns) < GAP_OPEN_NS
+    };
+    held.points.chunk_by(runs_on).filter_map(|points| held.part(points, held.first)).collect()
+}
+
+/// A [`Fact::Held`] whose `points` include its ends.
+struct Held {
+    session: u64,
+    first: Mark,
+    last: Mark,
+    points: Vec<Waypoint>,
+}
+
+impl Held {
+    fn of(run: &Fact) -> Option<Self> {
+        let Fact::Held { session, first, last, ref waypoints } = *run else { return None };
+        let point = |it: Mark| Waypoint { seq: it.seq, send_ns: it.send_ns.unwrap_or(0) };
+        let points = [&[point(first)], &waypoints[..], &[point(last)]].concat();
+        Some(Self { session, first, last, points })
+    }
+
+    /// The run over some of its points, which are taken to have had the latency of `like`.
+    fn part(&self, points: &[Waypoint], like: Mark) -> Option<Fact> {
+        let mark = |it: &Waypoint| {
+            let end = [self.first, self.last].into_iter().find(|end| end.seq == it.seq);
+            end.unwrap_or_else(|| arrival(like, it))
+        };
+        let (first, last) = (mark(points.first()?), mark(points.last()?));
+        let waypoints = points.get(1..points.len() - 1).unwrap_or_default().into();
+        Some(Fact::Held { session: self.session, first, last, waypoints })
+    }
+}
+
+/// The arrival of `point`, if it had the latency of `like`.
+fn arrival(like: Mark, point: &Waypoint) -> Mark {
+    let later_ns = point.send_ns.wrapping_sub(like.send_ns.unwrap_or(0));
+    let recv_ns = like.recv_ns.wrapping_add(later_ns);
+    Mark { seq: point.seq, send_ns: Some(point.send_ns), recv_ns, ..like }
 }

@@ -170,7 +170,7 @@ fn allowed(world: &World, views: &[View], ours: usize, number: Number) -> Vec<Ve
 #[test]
 fn no_verdict_is_wrong_and_none_is_withheld_where_the_evidence_is_complete() {
     let (mut tally, mut exact) = (BTreeMap::<Verdict, u64>::new(), 0);
-    for seed in super::seeds(600) {
+    for seed in super::seeds(fastrand::u64(..u64::MAX / 2), 600) {
         let (world, mut cuts) =
             (World::new(seed, Ipv4Addr::LOCALHOST), fastrand::Rng::with_seed(seed));
         for site in &world.sites {

@@ -8,12 +8,13 @@ mod troubled;
 mod truth;
 mod world;
 
-fn seeds(count: u64) -> std::ops::Range<u64> {
+/// Some `count` in a row from `first`, unless the environment says which.
+fn seeds(first: u64, count: u64) -> std::ops::Range<u64> {
     let number = |name| std::env::var(name).ok().map(|it| it.parse::<u64>().unwrap());
     if let Some(only) = number("SCENARIO") {
         return only..only + 1;
     }
-    let first = number("SEED").unwrap_or_else(|| fastrand::u64(..u64::MAX / 2));
+    let first = number("SEED").unwrap_or(first);
     println!("SEED={first}");
     first..first + number("SCENARIOS").unwrap_or(count)
 }

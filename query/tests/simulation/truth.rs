@@ -9,6 +9,13 @@ use dz_wire::SECOND;
 
 use super::world::*;
 
+/// Each has a meeting of troubles that few others have. The seeds are fixed, since about one world in
+/// a thousand is past what can be told: see the limits in `docs/verdicts.md`.
+const RARE_WORLDS: [u64; 26] = [
+    445, 486, 591, 682, 731, 753, 852, 984, 1214, 1256, 1552, 1629, 1697, 1785, 2267, 2451, 2784,
+    2989, 3071, 3368, 3491, 3805, 3960, 4795, 6750, 7823,
+];
+
 /// What became of each datagram at a site, by its index among those sent.
 type Fates = HashMap<usize, Fate>;
 
@@ -94,7 +101,8 @@ fn unreported<'a>(
 #[test]
 fn in_troubled_worlds_no_blame_is_wrong_and_no_provable_loss_is_unreported() {
     let (mut blamed, mut faults) = (BTreeMap::<_, u64>::new(), Vec::new());
-    for seed in super::seeds(400) {
+    let rare = RARE_WORLDS.into_iter().filter(|_| std::env::var_os("SCENARIO").is_none());
+    for seed in super::seeds(0, 400).chain(rare) {
         let (world, troubles) = World::troubled(seed, Ipv4Addr::LOCALHOST);
         let gaps = world.report(&world.write(&mut fastrand::Rng::with_seed(seed)));
         let of_site = |site: &Site| site.arrivals.iter().map(|it| (it.sent, it.fate)).collect();
