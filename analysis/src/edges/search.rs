@@ -1,6 +1,7 @@
 //! Gives each run to the silences that other vantages had while it was sent.
 
 use dz_schemas::RunRow;
+use dz_wire::ChannelInstance;
 use foldhash::HashMap;
 
 use super::heard::{Channel, Counter, Heard, Nanos, Stretch, address};
@@ -36,6 +37,15 @@ impl<'a> Edges<'a> {
             }));
         }
         Self { vantages, counters }
+    }
+
+    /// Each time in which some vantage heard nothing of an instance, on that vantage's clock.
+    pub fn silences(&self) -> impl Iterator<Item = (ChannelInstance, (u64, u64))> {
+        self.counters.iter().flat_map(|((channel, counter), silences)| {
+            let Channel { source_addr, channel_id, .. } = *channel;
+            let instance = ChannelInstance { source_addr, channel_id, dst_port: counter.dst_port };
+            silences.all.iter().map(move |it| (instance, it.received_ns()))
+        })
     }
 
     pub fn add_run(&mut self, holder: usize, run: &RunRow) {

@@ -58,6 +58,10 @@ pub(super) struct Silence<'a> {
     held: Vec<Held>,
 }
 
+fn time(ns: Nanos) -> Time {
+    Time(ns.clamp(0, i64::MAX.into()) as u64)
+}
+
 fn agrees(end: End, latency_ns: Nanos) -> bool {
     (end.latency_ns - latency_ns).abs() < JITTER_NS
 }
@@ -86,6 +90,13 @@ impl<'a> Silence<'a> {
     pub fn sent_ns(&self) -> (Nanos, Nanos) {
         let from_ns = self.before.map_or(Nanos::MIN, |it| it.last.send_ns);
         (from_ns, self.after.map_or(Nanos::MAX, |it| it.first.send_ns))
+    }
+
+    /// Its start and end on the vantage's own clock.
+    pub fn received_ns(&self) -> (u64, u64) {
+        let from_ns = self.start_ns().unwrap_or(self.listen.from_ns);
+        let to_ns = self.end_ns().unwrap_or(self.listen.to_ns);
+        (time(from_ns.min(to_ns)).0, time(from_ns.max(to_ns)).0)
     }
 
     /// Keeps the run if it may have numbers of this time. One with no send times cannot be placed.
@@ -272,7 +283,6 @@ impl<'a> Silence<'a> {
             return None;
         }
         let (run, count) = (&first.run, (to - from).saturating_add(1));
-        let time = |ns: Nanos| Time(ns.clamp(0, i64::MAX.into()) as u64);
         let row = GapRow {
             feed: if self.port.feed.is_empty() { &run.feed } else { &self.port.feed }.clone(),
             port_role: self.port.role,

@@ -299,9 +299,10 @@ fn nothing_reaches_the_ledger_until_the_server_has_really_acknowledged_it() {
         .iter()
         .map(|it| it.split("token=").nth(1).unwrap()[..32].to_owned())
         .collect();
-    // One request for each table, whatever the number of objects, and one retry.
+    // One request for each of six tables, whatever the number of objects, and one retry. Then the
+    // `listening` row that only the end of the input brings: a failed run's is withdrawn for this one's.
     assert!(
-        tokens.len() == 7 && tokens[0] == tokens[1] && tokens[1] != tokens[2],
+        tokens.len() == 9 && tokens[0] == tokens[1] && tokens[1] != tokens[2],
         "{:#?}",
         script.lock().unwrap().seen
     );

@@ -84,6 +84,11 @@ impl Sought {
         }
     }
 
+    /// A vantage heard nothing of `instance` between these times, so any number may be missing.
+    pub fn add_silence(&mut self, instance: ChannelInstance, times: Span) {
+        self.widen(instance, ((0, u64::MAX), times));
+    }
+
     pub fn absorb(&mut self, other: &Self) {
         other.0.iter().for_each(|(instance, spans)| self.widen(*instance, *spans));
     }

@@ -77,12 +77,14 @@ fn vantages(recordings: &[Recording]) -> (Vec<Vantage>, Vec<usize>) {
     (vantages, owners)
 }
 
-/// Those that touch the window. `owners` has each reading's vantage.
+/// Those that touch the window. `owners` has each reading's vantage. The silences there are added to
+/// `sought`, since another site's clock may put what fills them outside the window.
 fn find_edges(
     recordings: &[Recording],
     readings: &[Reading],
     owners: &[usize],
     window: Window,
+    sought: &mut Sought,
 ) -> anyhow::Result<Vec<EdgeGap>> {
     let Some(last @ 1..) = owners.last() else { return Ok(Vec::new()) };
     let mut heard = vec![Heard::default(); last + 1];
@@ -91,6 +93,9 @@ fn find_edges(
         heard[*vantage].env.clone_from(&recording.identity.env);
     }
     let mut edges = Edges::new(&heard);
+    for (instance, (from_ns, to_ns)) in edges.silences().filter(|it| window.touches(it.1)) {
+        sought.add_silence(instance, (from_ns.max(window.from_ns), to_ns.min(window.to_ns)));
+    }
     for (reading, vantage) in readings.iter().zip(owners) {
         for chunk in 0..reading.runs.chunks.len() {
             reading.runs.load(chunk)?.rows().for_each(|run| edges.add_run(*vantage, &run));
@@ -134,8 +139,8 @@ impl Survey {
         };
         // The gaps that were found say which other objects bear on them. Those at edges are followed
         // only once, since each object of an outage leads on to the next.
-        let (mut edges, mut sought) =
-            (find_edges(&recordings, &readings, &owners, window)?, Sought::default());
+        let mut sought = Sought::default();
+        let mut edges = find_edges(&recordings, &readings, &owners, window, &mut sought)?;
         edges.iter().for_each(|it| sought.add(once(&it.row)));
         loop {
             readings.iter().for_each(|it| sought.absorb(&it.sought));
@@ -152,7 +157,7 @@ impl Survey {
             for ((at, _), reading) in plan.iter().zip(read(&plan)?) {
                 readings[*at] = reading;
             }
-            edges = find_edges(&recordings, &readings, &owners, window)?;
+            edges = find_edges(&recordings, &readings, &owners, window, &mut sought)?;
         }
         readings.iter_mut().for_each(|it| sites.absorb(std::mem::take(&mut it.sites)));
         sites.rivals =
