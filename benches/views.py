@@ -78,6 +78,18 @@ TABLES: dict[str, tuple[int, dict[str, str]]] = {
             "last_ts": "stamp(sent(last_seq) + delay)",
         },
     ),
+    "listening": (
+        10000,
+        {
+            "site": "who",
+            "recorder": "'r1'",
+            "feed": "'tob'",
+            "state": "['listening', 'watched'][nth % 2 + 1]",
+            "from_ts": "stamp(0)",
+            "to_ts": "stamp(sent(320 * nth))",
+            "ports": "[('mktdata', toIPv4('233.252.0.10'), 40000)]",
+        },
+    ),
     "era": (
         100,
         INSTANCE | {"anchor_ts": "stamp(sent(100 * turn))", "continuation": "turn % 9 > 0"},

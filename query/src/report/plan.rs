@@ -128,13 +128,13 @@ impl Sought {
 
     fn bears(&self, held: &InstanceCoverage, object: &Listed) -> bool {
         let Some(&(seqs, (from_ns, to_ns))) = self.0.get(&held.instance()) else { return false };
-        let is_within = |ns| object.overlaps(Window { from_ns, to_ns: to_ns.saturating_add(ns) });
+        let while_open = Window { from_ns, to_ns: to_ns.saturating_add(GAP_OPEN_NS) };
         let InstanceCoverage { first_seq, last_seq, count, .. } = *held;
         let is_one_era = held.reset_counts_seen.len() == 1 && first_seq <= last_seq;
         // A late arrival shows only as a count that does not fit the first and last number.
         !is_one_era
             || (first_seq <= seqs.1 && seqs.0 <= last_seq)
-            || is_within(GAP_OPEN_NS)
-            || (last_seq - first_seq != count.wrapping_sub(1) && is_within(CLOCK_SLACK_NS))
+            || object.overlaps(while_open)
+            || last_seq - first_seq != count.wrapping_sub(1)
     }
 }
