@@ -108,3 +108,41 @@ fn neither_a_false_shared_counter_nor_an_old_eras_copy_changes_a_book() {
         assert!(prices.iter().all(|it| said.contains(it)), "{said}");
     }
 }
+
+/// Listens for 60 s, and hears the first `heard` of `sent`.
+fn listen(rig: &Rig, site: &str, sent: &[Sent], heard: usize) {
+    let mut archive = ArchiveWriter::new(&rig.path(site), ObjectHeader::synthetic(site)).unwrap();
+    for (datagram, payload) in &sent[..heard] {
+        archive.datagram(&Datagram { payload, ..*datagram }).unwrap();
+    }
+    archive.silence(sent[heard - 1].0.recv_ns, START_NS + 60 * SECOND).unwrap();
+}
+
+#[test]
+fn a_dead_path_is_blamed_to_the_end_and_a_dead_publisher_leads_the_report() {
+    let (rig, sent) = (Rig::offline(), publish(2200, 10 * MILLISECOND, &[]));
+    for (site, heard) in [("ams", 2200), ("fra", 2200), ("nyc", 500)] {
+        listen(&rig, site, &sent, heard);
+    }
+    let said = rig.run("report ams fra").ok().out;
+    assert!(said.starts_with("192.0.2.10/1:40000 was silent at every site for 38.0 s"), "{said}");
+    let report = rig.run("report ams fra nyc --json").ok().json();
+    assert_eq!(
+        columns(&report["gaps"], &["site", "missing_from", "missing_to", "verdict"]),
+        json!([["nyc", 500, 2199, "path"]])
+    );
+}
+
+#[test]
+fn instances_that_differ_only_by_group_are_named_with_it() {
+    let (rig, mut sent) = (Rig::offline(), publish(100, MILLISECOND, &[]));
+    let on_other_group = |(datagram, payload): &Sent| {
+        let dst = std::net::SocketAddrV4::new([233, 252, 0, 99].into(), datagram.dst.port());
+        (Datagram { dst, ..*datagram }, payload.clone())
+    };
+    sent.extend(Vec::from_iter(sent.iter().map(on_other_group)));
+    record(&rig, ("ams", "ams"), (&sent, 1000), without(150..151));
+    let said = rig.run("report ams").ok().out;
+    let gap = said.lines().find(|it| it.contains("50-50")).unwrap();
+    assert!(gap.contains("192.0.2.10/1:40000 to 233.252.0.99"), "{said}");
+}
