@@ -140,7 +140,7 @@ impl Era {
         if mark.seq < self.low.seq {
             return self.take_lower(mark, now_ns);
         }
-        let first = self.holes.partition_point(|hole| hole.after.seq <= mark.seq);
+        let first = self.holes_below(&mark);
         let end =
             first + self.holes.range(first..).take_while(|it| it.before.end() < mark.end()).count();
         let Some(oldest) = self.holes.get(first).copied().filter(|_| first < end) else {
@@ -199,7 +199,7 @@ impl Era {
     }
 
     fn closed_at(&self, mark: &Mark) -> Option<usize> {
-        let at = self.closed.partition_point(|(_, to)| *to < mark.seq);
+        let at = partition_near_end(&self.closed, |(_, to)| *to < mark.seq);
         self.closed.get(at).is_some_and(|(from, _)| *from < mark.end()).then_some(at)
     }
 
@@ -311,9 +311,13 @@ impl Era {
         self.hole_at(mark).is_some_and(|hole| hole.fits(mark) && hole.count() <= SHORT_HOLE_MAX)
     }
 
+    fn holes_below(&self, mark: &Mark) -> usize {
+        partition_near_end(&self.holes, |hole| hole.after.seq <= mark.seq)
+    }
+
     /// The first that ends above the start of `mark`.
     fn hole_at(&self, mark: &Mark) -> Option<&Hole> {
-        self.holes.get(self.holes.partition_point(|hole| hole.after.seq <= mark.seq))
+        self.holes.get(self.holes_below(mark))
     }
 
     /// So far from the era's numbers that it is a broken number, not that much loss.
@@ -368,6 +372,12 @@ impl Era {
         self.high = hole.before;
         Some(hole.after)
     }
+}
+
+/// As `partition_point`. Most arrivals are recent, and a search from the middle would miss the cache.
+fn partition_near_end<T>(items: &VecDeque<T>, is_before: impl Fn(&T) -> bool) -> usize {
+    let near = items.iter().rev().take(8).position(&is_before);
+    near.map_or_else(|| items.partition_point(is_before), |back| items.len() - back)
 }
 
 #[cfg(test)]

@@ -145,6 +145,9 @@ pub struct Reorder<T> {
     /// Of all that waits.
     bytes: usize,
     patience: Patience,
+    /// When the gap opened that all is waiting behind, unless something since may have changed that.
+    #[serde(skip)]
+    stalled_since_ns: Option<u64>,
 }
 
 impl<T> Default for Reorder<T> {
@@ -156,7 +159,18 @@ impl<T> Default for Reorder<T> {
 impl<T> Reorder<T> {
     pub fn new(patience: Patience) -> Self {
         let (ports, era, shares_counter, unplaced, passed_over, blind, bytes) = Default::default();
-        Self { ports, era, shares_counter, unplaced, passed_over, blind, bytes, patience }
+        let stalled_since_ns = None;
+        Self {
+            ports,
+            era,
+            shares_counter,
+            unplaced,
+            passed_over,
+            blind,
+            bytes,
+            patience,
+            stalled_since_ns,
+        }
     }
 
     /// One that has given out the numbers of `session` below each role's `next`.
@@ -185,11 +199,21 @@ impl<T> Reorder<T> {
         self.bytes == 0
     }
 
+    /// Whether it is plain that [`Self::release`] would give out nothing.
+    #[inline(always)]
+    pub fn is_stalled(&self, now_ns: u64) -> bool {
+        self.stalled_since_ns.is_some_and(|since_ns| !is_due(since_ns, now_ns))
+            && self.bytes <= self.patience.bytes
+            && self.passed_over.is_empty()
+    }
+
     /// True if the arrival is next and nothing waits, so that it can be used at once. Otherwise
     /// [`Self::hold`] it.
     #[inline(always)]
     pub fn pass(&mut self, it: &Numbering, taken: &Taken) -> bool {
-        self.shares_counter = taken.shares_counter;
+        if self.shares_counter != taken.shares_counter {
+            (self.shares_counter, self.stalled_since_ns) = (taken.shares_counter, None);
+        }
         let Some(at) = self.ports.iter().position(|port| port.number == Some(it.port)) else {
             return false;
         };
@@ -206,15 +230,16 @@ impl<T> Reorder<T> {
     }
 
     /// Keeps an arrival, which takes `bytes`, until [`Self::release`] gives it out.
+    #[inline]
     pub fn hold(&mut self, numbering: Numbering, taken: &Taken, bytes: usize, item: T) {
         let (position, bytes) = (taken.position, bytes + size_of::<Waiting<T>>());
-        let placement =
-            Placement { position, era: UNKNOWN_ERA, fit: Fit::InOrder, is_superseded: false };
-        let since_ns = taken.now_ns;
-        self.unplaced.push(Waiting { numbering, placement, turn: position, since_ns, bytes, item });
+        let (era, since_ns) = (taken.next_in_era.unwrap_or(UNKNOWN_ERA), taken.now_ns);
+        let placement = Placement { position, era, fit: Fit::InOrder, is_superseded: false };
+        let waiting = Waiting { numbering, placement, turn: position, since_ns, bytes, item };
         self.bytes += bytes;
-        if let Some(era) = taken.next_in_era {
-            self.place(Placement { era, ..placement }, since_ns);
+        match taken.next_in_era {
+            Some(_) => self.enqueue(waiting),
+            None => self.unplaced.push(waiting),
         }
     }
 
@@ -231,30 +256,38 @@ impl<T> Reorder<T> {
             }),
         };
         let Some(found) = found else { return };
-        let mut waiting = Waiting { placement, since_ns: now_ns, ..found };
-        if matches!(placement.fit, Fit::Late | Fit::Stray | Fit::Duplicate) {
-            return self.passed_over.push_back(waiting);
+        let waiting = Waiting { placement, since_ns: now_ns, ..found };
+        match placement.fit {
+            Fit::Late | Fit::Stray | Fit::Duplicate => self.passed_over.push_back(waiting),
+            Fit::InOrder | Fit::Reordered => self.enqueue(waiting),
         }
+    }
+
+    #[inline(always)]
+    fn enqueue(&mut self, mut waiting: Waiting<T>) {
         let port = self.port_of(&waiting.numbering);
         let queue = &mut self.ports[port].queue;
         let is_before = |it: &Waiting<T>| match it.placement.era {
             UNKNOWN_ERA if it.numbering.session != waiting.numbering.session => true,
             UNKNOWN_ERA => it.numbering.seq <= waiting.numbering.seq,
-            era => (era, it.numbering.seq) <= (placement.era, waiting.numbering.seq),
+            era => (era, it.numbering.seq) <= (waiting.placement.era, waiting.numbering.seq),
         };
-        let is_last = queue.back().is_none_or(is_before);
-        let at = if is_last { queue.len() } else { queue.partition_point(is_before) };
+        if queue.back().is_some_and(is_before) {
+            return queue.push_back(waiting);
+        }
+        let at = queue.partition_point(is_before);
         if let Some(next) = queue.get(at) {
             (waiting.turn, waiting.since_ns) = (next.turn.min(waiting.turn), next.since_ns);
         }
         queue.insert(at, waiting);
+        self.stalled_since_ns = None;
     }
 
     /// Nothing was watched from `from_ns` until `slot`.
     pub fn blind(&mut self, slot: u64, from_ns: u64) {
         if self.blind.back().is_none_or(|(latest, _)| *latest != slot) {
             self.blind.push_back((slot, from_ns));
-            self.bytes += 1;
+            (self.bytes, self.stalled_since_ns) = (self.bytes + 1, None);
         }
     }
 
@@ -268,6 +301,7 @@ impl<T> Reorder<T> {
                 _ => step(Step::Late(it.item)),
             }
         }
+        self.stalled_since_ns = None;
         while self.bytes > 0 {
             let now_ns = now_ns.filter(|_| self.bytes <= self.patience.bytes);
             let at = self.next_port();
@@ -325,6 +359,7 @@ impl<T> Reorder<T> {
                 }
             };
             if now_ns.is_some_and(is_open) {
+                self.stalled_since_ns = expected.map(|_| since_ns);
                 return false;
             }
             step(Step::Gap { missing: (from, it.seq - 1), before: &port.queue[0].item });
@@ -415,6 +450,7 @@ impl<T> Reorder<T> {
         self.era.is_some_and(|era| era.session == it.session)
     }
 
+    #[inline]
     fn port_of(&mut self, it: &Numbering) -> usize {
         let is_it = |port: &Port<T>| port.number.map_or(port.role == it.role, |own| own == it.port);
         let at = self.ports.iter().position(is_it).unwrap_or_else(|| {

@@ -134,7 +134,9 @@ impl Channel {
             payload.clone_into(&mut buffer);
             let held = Held { at, payload: buffer, wire_len };
             self.reorder.hold(numbering, &taken, payload.len(), held);
-            self.release(Some(taken.now_ns), feed, options);
+            if !self.placements.0.is_empty() || !self.reorder.is_stalled(taken.now_ns) {
+                self.release(Some(taken.now_ns), feed, options);
+            }
         }
         if recv_ns >= self.next_sweep_ns || recv_ns + 2 * SECOND < self.next_sweep_ns {
             self.next_sweep_ns = recv_ns.saturating_add(SECOND);
@@ -147,6 +149,9 @@ impl Channel {
     fn release(&mut self, now_ns: Option<u64>, feed: Feed, options: &Options) {
         for (_, placement) in self.placements.0.drain(..) {
             self.reorder.place(placement, self.engine.now_ns());
+        }
+        if now_ns.is_some_and(|now_ns| self.reorder.is_stalled(now_ns)) {
+            return;
         }
         let mut reorder = std::mem::take(&mut self.reorder);
         reorder.release(now_ns, |step| match step {

@@ -130,6 +130,9 @@ impl Channel {
 
     /// Applies what need not wait any longer; with no time, everything.
     pub(super) fn release<L: Listener>(&mut self, now_ns: Option<u64>, to: &mut Context<'_, L>) {
+        if now_ns.is_some_and(|now_ns| self.reorder.is_stalled(now_ns)) {
+            return;
+        }
         let mut reorder = std::mem::take(&mut self.reorder);
         reorder.release(now_ns, |step| match step {
             Step::NewEra(Held(first, _)) => self.end_era(*first, to),

@@ -251,7 +251,11 @@ impl Container {
         order: Order,
         to: &mut impl PacketObserver,
     ) {
-        let kind = order.comments(options).find_map(|text| comment::parsed(text, "recv_ts_kind"));
+        // A host with no kernel stamps has this comment on every packet.
+        let kind = order.comments(options).find_map(|text| match text {
+            crate::pcapng::FALLBACK_COMMENT => Some(StampKind::ApplicationFallback),
+            _ => comment::parsed(text, "recv_ts_kind"),
+        });
         packet.stamp_kind = kind.unwrap_or(packet.stamp_kind);
         packet.inspection = order.inspection(options).unwrap_or(packet.inspection);
         let drops = order.options(options).find(|(code, _)| *code == EPB_DROPCOUNT);
