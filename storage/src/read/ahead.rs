@@ -1,16 +1,19 @@
 //! Reads and decompresses on another thread.
 
-use std::io::{self, Cursor, Read};
+use std::io::{self, Cursor, Read, Take};
 use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
 
-const BUFFER_LEN: u64 = 512 << 10;
+const BUFFER_LEN: usize = 512 << 10;
 const BUFFERS: usize = 4;
+
+/// A buffer keeps its whole length, so that it need not be zeroed for each use.
+type Filled = Take<Cursor<Vec<u8>>>;
 
 /// Gives the same bytes as its input, and then the same error. Dropping it ends the thread.
 pub(super) struct Ahead {
-    filled: Receiver<io::Result<Vec<u8>>>,
+    filled: Receiver<io::Result<Filled>>,
     spares: Sender<Vec<u8>>,
-    current: Cursor<Vec<u8>>,
+    current: Filled,
 }
 
 impl Ahead {
@@ -19,23 +22,28 @@ impl Ahead {
         std::thread::Builder::new().name("decompress".into()).spawn(move || {
             loop {
                 let mut buffer = used.try_recv().unwrap_or_default();
-                buffer.clear();
-                let read = input.by_ref().take(BUFFER_LEN).read_to_end(&mut buffer);
-                if full.send(Ok(buffer)).is_err() || !read.as_ref().is_ok_and(|len| *len > 0) {
-                    return read.err().map(|error| full.send(Err(error)));
+                buffer.resize(BUFFER_LEN, 0);
+                let sent = match input.read(&mut buffer) {
+                    Ok(0) => return,
+                    Ok(len) => full.send(Ok(Cursor::new(buffer).take(len as u64))),
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                    Err(error) => return drop(full.send(Err(error))),
+                };
+                if sent.is_err() {
+                    return;
                 }
             }
         })?;
-        Ok(Self { filled, spares, current: Cursor::default() })
+        Ok(Self { filled, spares, current: Cursor::default().take(0) })
     }
 }
 
 impl Read for Ahead {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        while self.current.position() == self.current.get_ref().len() as u64 {
+        if self.current.limit() == 0 {
             let Ok(next) = self.filled.recv() else { return Ok(0) };
-            let used = std::mem::replace(&mut self.current, Cursor::new(next?));
-            let _ = self.spares.send(used.into_inner());
+            let used = std::mem::replace(&mut self.current, next?);
+            let _ = self.spares.send(used.into_inner().into_inner());
         }
         self.current.read(out)
     }
