@@ -21,7 +21,7 @@ FROM recorder.venue_book_top_settled;
 
 CREATE VIEW recorder.publisher_book_top_occurrence AS
 SELECT observation, env, feed, symbol, upper(trimBoth(symbol)) AS symbol_key, book_key, recv_ts,
-    price_exp, qty_exp,
+    assumeNotNull(price_exp) AS price_exp, assumeNotNull(qty_exp) AS qty_exp,
     row_number() OVER (
         PARTITION BY observation, feed, symbol_key, book_key
         ORDER BY recv_ts, channel_id, instrument_id, sequence_number, message_index) AS occurrence
@@ -48,7 +48,8 @@ FROM (
         cityHash64(object_key, message_index, change_index) AS message
     FROM recorder.venue_book_top_settled
     UNION ALL
-    SELECT feed, symbol, book_key, recv_ts, price_exp, qty_exp, observation, series,
+    SELECT feed, symbol, book_key, recv_ts, assumeNotNull(price_exp), assumeNotNull(qty_exp),
+        observation, series,
         cityHash64(source_addr, group_addr, channel_id) AS origin,
         cityHash64(instrument_id, reset_count, send_ts, sequence_number, message_index) AS message
     FROM recorder.book_top_change

@@ -9,7 +9,7 @@ use crate::{Addr, Time};
 
 /// Why a book cannot be believed.
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, IntoStaticStr,
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, IntoStaticStr,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -17,6 +17,10 @@ pub enum Uncertainty {
     None,
     Gap,
     Blind,
+    /// Its deltas ran on, but a reset or a new listing may have gone unseen.
+    Unconfirmed,
+    /// The instant that was asked for is after the end of the input. No row has this.
+    NotCovered,
     InstrumentReset,
     NewEra,
     #[default]
@@ -49,8 +53,8 @@ table! {
     source_id: u16,
     instrument_id: u32,
     symbol: &'a str,
-    price_exp: i8,
-    qty_exp: i8,
+    price_exp: Option<i8>,
+    qty_exp: Option<i8>,
     per_instrument_seq: Option<u32>,
     message_type: &'a str,
     side_raw: Option<u8>,
@@ -81,7 +85,7 @@ table! {
     derivation,
     datagram_index: u64 = "Among the arrivals of the object that it came in.",
     group_addr: Addr,
-    undefined: bool = "No definition was in force, so the symbol is empty and the exponents are 0.",
+    undefined: bool = "No definition was in force, so the symbol is empty and the exponents are null.",
     venue_update_id: Option<u32>,
     order_id: Option<u64>,
     client_order_id: String = "In hex, as the account is.",
@@ -167,8 +171,8 @@ table! {
     ask_px_raw: Option<i64>,
     ask_qty_raw: Option<u64>,
     ask_source_count: Option<u16>,
-    price_exp: i8,
-    qty_exp: i8,
+    price_exp: Option<i8>,
+    qty_exp: Option<i8>,
     state_key: u64,
     book_key: u64,
     from_anchor: bool,

@@ -30,6 +30,16 @@ impl Existing {
         self.columns.iter().any(|it| it.name == column)
     }
 
+    /// The columns that cannot hold the nulls of `table`. Version 1 gave exponents of 0 in their place.
+    fn never_null(&self, table: &Table) -> Vec<(&'static str, String)> {
+        let mut ours = table.definitions();
+        ours.retain(|(name, definition)| {
+            let is_bare = |it: &ExistingColumn| *definition == format!("Nullable({})", it.sql_type);
+            self.columns.iter().any(|it| it.name == *name && is_bare(it))
+        });
+        ours
+    }
+
     /// The TTL and settings, which are the operator's.
     fn retention(&self) -> &str {
         let start =
@@ -71,6 +81,8 @@ pub fn problems(existing: &[Existing], tables: &[&Table]) -> Vec<String> {
             let mut problems: Vec<_> = missing
                 .map(|(name, _)| format!("column {}.{name} is missing", table.name))
                 .collect();
+            let never_null = found.never_null(table).into_iter();
+            problems.extend(never_null.map(|(name, _)| format!("column {}.{name} is not Nullable", table.name)));
             if found.engine_full.contains("MergeTree") && !found.is_keyed_as(table) {
                 problems.push(format!("table {} has an earlier sort key or engine", table.name));
             }
@@ -109,6 +121,10 @@ pub fn plan(target: &Target, existing: &[Existing]) -> Result<Vec<String>, Strin
                 sql.extend(missing.map(|(column, it)| {
                     format!("ALTER TABLE {name}{on} ADD COLUMN IF NOT EXISTS {column} {it}")
                 }));
+                for (column, definition) in current.never_null(table) {
+                    sql.push(format!("ALTER TABLE {name}{on} MODIFY COLUMN {column} {definition}"));
+                    sql.push(format!("ALTER TABLE {name}{on} UPDATE {column} = NULL WHERE undefined = 1"));
+                }
             }
             Some(_) if target.cluster.is_some() => {
                 return Err(format!(

@@ -201,6 +201,16 @@ impl From<StoredRows> for Rows {
             }
             columns.push(column);
         }
+        // Version 1 gave a row with no definition exponents of 0.
+        let undefined = table.columns.iter().position(|it| it.name == "undefined");
+        let is_defined = undefined.iter().flat_map(|at| &columns[*at].numbers).map(|it| *it == 0);
+        let is_defined = Vec::from_iter(is_defined);
+        for (spec, column) in table.columns.iter().zip(&mut columns) {
+            if spec.nullable && column.present.is_empty() && !column.numbers.is_empty() {
+                *column = column.select(&is_defined);
+                column.present.clone_from(&is_defined);
+            }
+        }
         Self { table, len, columns, retracted }
     }
 }

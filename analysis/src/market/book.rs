@@ -6,6 +6,7 @@ use dz_schemas::Uncertainty;
 use serde::{Deserialize, Serialize};
 
 use super::Refusal;
+use super::arrival::Arrival;
 use super::ladder::{Delta, Ladder, Top};
 
 /// What a row says of a book: its top, why it is uncertain, and since which number.
@@ -23,6 +24,9 @@ pub(super) struct Group {
     pub seen: u32,
     pub depth_bound: u32,
     pub ladder: Ladder,
+    /// Of its begin.
+    #[serde(default)]
+    pub send_ns: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,12 +43,25 @@ pub struct Book {
     pub established: bool,
     /// It lacks no delta up to `instrument_seq`.
     whole: bool,
-    /// It holds all that mktdata datagrams up to this number said.
+    /// The mktdata number of its quote, or its snapshot's anchor. No gap up to that bears on it.
     as_of: Option<u64>,
     /// No snapshot from before this number counts.
     floor: u64,
-    /// The unbroken run of deltas up to the latest, with their datagrams' numbers, while it is not whole.
+    /// The unbroken run of deltas up to the latest, with their datagrams' numbers, while a snapshot
+    /// may need them.
     buffer: VecDeque<(u64, Delta)>,
+    /// No later datagram than this has a delta that it holds.
+    #[serde(default)]
+    changed_at: Option<u64>,
+    /// When its quote or its snapshot was sent.
+    #[serde(default)]
+    pub(super) based_ns: u64,
+    /// When its snapshot had been received.
+    #[serde(default)]
+    pub(super) anchored_ns: u64,
+    /// What was sent before this may be another listing's.
+    #[serde(default)]
+    floor_ns: u64,
     /// What its latest row said, when that was received, and how many rows had that time before it.
     pub(super) listed: Option<(Listed, u64, u32)>,
 }
@@ -73,9 +90,12 @@ impl Book {
     }
 
     #[inline]
-    pub(super) fn quote(&mut self, top: Top, seq: u64) {
-        (self.quote, self.established, self.as_of) = (Some(top), true, Some(seq));
-        self.mark(Uncertainty::None, None);
+    pub(super) fn quote(&mut self, top: Top, arrival: &Arrival) {
+        if arrival.send_ns >= self.floor_ns {
+            (self.quote, self.established) = (Some(top), true);
+            (self.as_of, self.based_ns) = (Some(arrival.seq), arrival.send_ns);
+            self.mark(Uncertainty::None, None);
+        }
     }
 
     /// The numbers `missing` went by unseen.
@@ -85,12 +105,37 @@ impl Book {
         }
     }
 
+    /// The numbers have run on across a blind time.
+    pub(super) fn missed_nothing(&mut self) {
+        if self.uncertainty == Uncertainty::Blind {
+            self.mark(Uncertainty::None, None);
+        }
+    }
+
+    /// Its instrument may have been delisted at `sent_ns`, and listed again since.
+    pub(super) fn doubt_listing(&mut self, sent_ns: u64) {
+        self.floor_ns = self.floor_ns.max(sent_ns);
+        if self.based_ns <= sent_ns && (self.is_certain() || self.uncertainty == Uncertainty::Blind) {
+            self.uncertainty = Uncertainty::Unconfirmed;
+        }
+    }
+
+    /// Its instrument was delisted at `sent_ns`, or became another.
+    pub(super) fn end_listing(&mut self, sent_ns: u64) {
+        self.floor_ns = self.floor_ns.max(sent_ns);
+        if self.established && self.based_ns <= sent_ns {
+            (self.ladder, self.quote, self.established, self.whole) = Default::default();
+            self.mark(Uncertainty::NoAnchor, None);
+        }
+    }
+
+    /// `is_building` is whether a snapshot of it has begun, which this may overtake.
     #[inline]
     pub(super) fn delta(
         &mut self,
         instrument_seq: u32,
-        seq: u64,
-        delta: Delta,
+        (seq, delta): (u64, Delta),
+        is_building: bool,
     ) -> Result<(), Refusal> {
         // Compared as serial numbers, so that a counter may wrap.
         let step = instrument_seq.wrapping_sub(self.instrument_seq) as i32;
@@ -100,15 +145,19 @@ impl Book {
         }
         if step != 1 {
             self.buffer.clear();
-            if std::mem::take(&mut self.whole) && self.is_certain() {
-                self.mark(Uncertainty::Gap, Some(seq));
+            let is_news = matches!(self.uncertainty, Uncertainty::None | Uncertainty::Unconfirmed);
+            if std::mem::take(&mut self.whole) && is_news {
+                self.mark(Uncertainty::Gap, self.uncertain_since.or(Some(seq)));
             }
+        } else if self.whole && !self.is_certain() {
+            // No delta was lost, but a reset has no place in that count.
+            self.uncertainty = Uncertainty::Unconfirmed;
         }
-        self.instrument_seq = instrument_seq;
-        if self.whole {
-            self.mark(Uncertainty::None, None);
-        } else {
+        (self.instrument_seq, self.changed_at) = (instrument_seq, Some(seq));
+        if is_building || !self.is_certain() {
             self.buffer.push_back((seq, delta));
+        } else {
+            self.buffer.clear();
         }
         if self.established && !self.ladder.apply(delta) {
             return Err(Refusal::MeaninglessDelta);
@@ -119,8 +168,8 @@ impl Book {
     /// Does nothing if a snapshot from after the reset has overtaken it.
     pub(super) fn reset(&mut self, anchor_seq: u64) {
         if !self.whole || self.as_of < Some(anchor_seq) {
-            let (instrument_seq, listed) = (self.instrument_seq, self.listed);
-            *self = Self { instrument_seq, listed, floor: anchor_seq, ..Default::default() };
+            let Self { instrument_seq, listed, floor_ns, .. } = *self;
+            *self = Self { instrument_seq, listed, floor_ns, floor: anchor_seq, ..Default::default() };
             self.mark(Uncertainty::InstrumentReset, Some(anchor_seq));
         }
     }
@@ -130,41 +179,51 @@ impl Book {
         *self = Self { listed: self.listed, uncertainty: why, ..Default::default() };
     }
 
-    /// Takes a complete snapshot. `last_gap` is the channel's latest run of missing numbers.
+    /// Where the deltas that `group` lacks start in the buffer. `None` if they are not all there.
+    fn replay_start(&self, group: &Group) -> Option<usize> {
+        // Version 1 of the saved state does not say when a book last changed.
+        let changed_at = self.changed_at.or(self.buffer.back().map(|it| it.0));
+        if changed_at.or(self.established.then_some(u64::MAX)) < Some(group.anchor_seq) {
+            return Some(self.buffer.len());
+        }
+        // By the counter, since a publisher may anchor at the datagram that it has yet to send.
+        let newer = self.instrument_seq.wrapping_sub(group.last_instrument_seq) as i32;
+        let first = self.buffer.len().checked_sub(newer.max(0) as usize)?;
+        self.buffer.get(first).is_none_or(|it| it.0 >= group.anchor_seq).then_some(first)
+    }
+
+    /// Takes a snapshot that was complete at `recv_ns`. `last_gap` is the channel's latest run of
+    /// missing numbers.
     pub(super) fn anchor(
         &mut self,
         group: Group,
+        recv_ns: u64,
         last_gap: Option<(u64, u64)>,
     ) -> Result<(), Refusal> {
-        let Group { anchor_seq, last_instrument_seq, depth_bound, mut ladder, .. } = group;
+        if group.anchor_seq < self.floor || group.send_ns < self.floor_ns {
+            return Err(Refusal::StaleCycle);
+        }
+        let is_older = self.whole && Some(group.anchor_seq) < self.as_of;
+        let Some(first) = self.replay_start(&group).filter(|_| !is_older) else {
+            return if self.is_certain() { Ok(()) } else { Err(Refusal::StaleCycle) };
+        };
+        let Group { anchor_seq, last_instrument_seq, depth_bound, mut ladder, send_ns, .. } = group;
         // Only now, since a snapshot's levels come in any order.
         ladder.depth_bound = depth_bound;
-        let newer = self.instrument_seq.wrapping_sub(last_instrument_seq) as i32;
-        let newer = if self.established || !self.buffer.is_empty() || self.instrument_seq != 0 {
-            newer.max(0) as usize
-        } else {
-            0
-        };
-        if anchor_seq < self.floor {
-            return Err(Refusal::StaleCycle);
-        } else if self.whole && newer > 0 {
-            return Ok(());
-        }
-        let first = self.buffer.len().checked_sub(newer).ok_or(Refusal::StaleCycle)?;
-        let mut as_of = anchor_seq;
-        for (seq, delta) in self.buffer.range(first..) {
-            ladder.apply(*delta);
-            as_of = as_of.max(*seq);
-        }
-        let was_certain = self.is_certain() && last_instrument_seq == self.instrument_seq;
-        self.instrument_seq = last_instrument_seq.wrapping_add(newer as u32);
-        (self.ladder, self.buffer, self.as_of) = (ladder, VecDeque::new(), Some(as_of));
-        (self.established, self.whole) = (true, true);
+        self.buffer.drain(..first);
+        self.buffer.iter().for_each(|(_, delta)| _ = ladder.apply(*delta));
+        self.instrument_seq = last_instrument_seq.wrapping_add(self.buffer.len() as u32);
+        self.changed_at = Some(self.buffer.back().map_or(anchor_seq, |it| it.0));
+        (self.ladder, self.as_of, self.established, self.whole) = (ladder, Some(anchor_seq), true, true);
+        (self.based_ns, self.anchored_ns) = (send_ns, recv_ns);
         self.mark(Uncertainty::None, None);
-        last_gap
-            .filter(|_| !was_certain)
-            .into_iter()
-            .for_each(|missing| self.lose(Uncertainty::Gap, missing));
+        if let Some(missing) = last_gap {
+            let has_gone_on = self.changed_at > Some(missing.1);
+            self.lose(if has_gone_on { Uncertainty::Unconfirmed } else { Uncertainty::Gap }, missing);
+        }
+        if self.is_certain() {
+            self.buffer = VecDeque::new();
+        }
         Ok(())
     }
 }

@@ -44,6 +44,19 @@ impl<L: Listener> Books<L> {
         taken.map(|it| it.channel)
     }
 
+    /// The same, with another listener.
+    pub(super) fn with_listener<M>(&self, listener: M) -> Books<M> {
+        let Self { market, engine, placements, last_segment, was_cut_short, .. } = self;
+        Books {
+            market: market.clone(),
+            listener,
+            engine: engine.clone(),
+            placements: placements.clone(),
+            last_segment: last_segment.clone(),
+            was_cut_short: *was_cut_short,
+        }
+    }
+
     fn blind(&mut self, from_ns: u64) {
         self.market.blind(self.engine.slot(), from_ns, &mut self.listener);
     }

@@ -6,8 +6,10 @@ mod books;
 mod channel;
 mod definitions;
 mod events;
+mod instant;
 mod ladder;
 mod rows;
+mod undefined;
 mod version1;
 
 use std::collections::BTreeMap;
@@ -26,6 +28,7 @@ pub use books::Books;
 pub use channel::Channel;
 use channel::Context;
 pub use definitions::Statement;
+pub use instant::BooksAt;
 pub(crate) use ladder::Delta;
 pub use ladder::{Best, Ladder, Top, book_key, state_key};
 pub(crate) use rows::{MarketRows, flush};
@@ -70,15 +73,31 @@ pub struct Cause<'a> {
 pub struct Event<'a> {
     pub cause: Cause<'a>,
     pub message: Message<'a>,
-    /// As the message left it.
-    pub book: Option<&'a Book>,
-    /// The instrument has a snapshot that has not ended.
-    pub is_building: bool,
+    pub aftermath: Aftermath,
+}
+
+/// How a message left its instrument's book.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Aftermath {
+    pub levels: u32,
+    pub status: Status,
     /// Of the snapshot that the message belongs to.
     pub snapshot: Option<SnapshotProgress>,
 }
 
-#[derive(Clone, Copy)]
+/// The spec's states of a subscriber's book.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Status {
+    Ready,
+    Gap,
+    BuildingSnapshot,
+    AwaitingSnapshot,
+    #[strum(serialize = "")]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct SnapshotProgress {
     /// Its levels or orders so far.
     pub seen: u32,
@@ -87,6 +106,12 @@ pub struct SnapshotProgress {
 
 pub struct TopChange<'a> {
     pub cause: Cause<'a>,
+    pub origin: TopOrigin,
+}
+
+/// What kind of change a top's is.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct TopOrigin {
     pub from_anchor: bool,
     /// The prices and sizes are as they were.
     pub certainty_only: bool,
@@ -149,7 +174,13 @@ impl MarketFold {
 
     /// The definition that is in force for one of `channel`'s instruments.
     pub fn definition<'a>(&'a self, channel: &'a Channel, id: u32) -> Option<&'a Statement> {
-        channel.definition(id, [&self.channels, &[]])
+        channel.look_up(id, u64::MAX, [&self.channels, &[]]).statement
+    }
+
+    /// The symbol that it last had, even if that is no longer believed.
+    pub fn last_symbol<'a>(&'a self, channel: &'a Channel, id: u32) -> Option<&'a str> {
+        let own = channel.definitions.by_id.get(&id);
+        own.or_else(|| self.definition(channel, id)).map(|it| &*it.symbol)
     }
 
     #[inline(always)]
@@ -255,9 +286,17 @@ impl MarketFold {
     }
 
     fn release(&mut self, now_ns: Option<u64>, listener: &mut impl Listener) {
-        (0..self.channels.len()).for_each(|index| {
-            self.with(index, listener, |channel, to| channel.release(now_ns, to))
-        });
+        for index in 0..self.channels.len() {
+            self.with(index, listener, |channel, to| {
+                channel.release(now_ns, to);
+                channel.lose_anchored(now_ns, to);
+            });
+        }
+        let undefined: usize = self.channels.iter().map(|it| it.undefined.len()).sum();
+        let now_ns = now_ns.filter(|_| undefined <= undefined::WAITING_MAX);
+        for index in 0..self.channels.len() {
+            self.with(index, listener, |channel, to| channel.tell_awaited(now_ns, to));
+        }
     }
 
     /// Call after each object's last datagram.

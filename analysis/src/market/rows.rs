@@ -5,7 +5,7 @@ use dz_wire::message::Message;
 
 use super::{
     Cause, Channel, ChannelKey, Event, Listed, Listener, Refusal, SnapshotProgress, Statement,
-    TopChange, book_key, events, state_key,
+    TopChange, TopOrigin, book_key, events, state_key,
 };
 use crate::deriver::{BATCH_ROWS, Refusals};
 
@@ -62,8 +62,8 @@ impl<F: FnMut(&Rows)> MarketRows<F> {
 
 /// The source id, the symbol and the two exponents.
 #[inline]
-fn terms(definition: Option<&Statement>) -> (u16, &str, i8, i8) {
-    definition.map_or((0, "", 0, 0), |it| (it.source_id, &it.symbol, it.price_exp, it.qty_exp))
+fn terms(definition: Option<&Statement>) -> (u16, &str, Option<i8>, Option<i8>) {
+    definition.map_or((0, "", None, None), |it| (it.source_id, &it.symbol, Some(it.price_exp), Some(it.qty_exp)))
 }
 
 impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
@@ -76,7 +76,7 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
     }
 
     #[inline]
-    fn event(&mut self, Event { cause, message, book, is_building, snapshot }: Event<'_>) {
+    fn event(&mut self, Event { cause, message, aftermath }: Event<'_>) {
         let Cause { channel, arrival, index, instrument_id, definition } = cause;
         let (
             ChannelKey { source_addr, group_addr, channel_id, .. },
@@ -100,24 +100,16 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
             price_exp,
             qty_exp,
             message_type: message.into(),
-            book_levels_after: book.map_or(0, |book| book.ladder.level_count() as u32),
-            status_after: match book {
-                Some(book) if book.is_certain() => "ready",
-                Some(book) if book.established => "gap",
-                _ if is_building => "building_snapshot",
-                Some(book) if book.uncertainty == Uncertainty::InstrumentReset => {
-                    "awaiting_snapshot"
-                }
-                _ => "",
-            },
+            book_levels_after: aftermath.levels,
+            status_after: aftermath.status.into(),
             datagram_index: arrival.index,
             group_addr: group_addr.into(),
             undefined: definition.is_none(),
             ..Default::default()
         };
         events::fill(&mut row, message);
-        match (message, snapshot) {
-            (Message::SnapshotEnd(_), _) => row.levels_seen = snapshot.map(|it| it.seen),
+        match (message, aftermath.snapshot) {
+            (Message::SnapshotEnd(_), snapshot) => row.levels_seen = snapshot.map(|it| it.seen),
             (Message::SnapshotLevel(_), Some(SnapshotProgress { seen, timestamp })) => {
                 (row.level_index, row.upstream_ts) = (seen.try_into().ok(), Some(Time(timestamp)))
             }
@@ -129,7 +121,7 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
     }
 
     fn top_changed(&mut self, change: TopChange<'_>, state: Listed) {
-        let TopChange { cause, from_anchor, certainty_only, change_index } = change;
+        let TopChange { cause, origin: TopOrigin { from_anchor, certainty_only, change_index } } = change;
         let (
             Cause { channel, arrival, index, instrument_id, definition },
             (top @ [bid, ask], uncertain_reason, uncertain_since),

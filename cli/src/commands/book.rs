@@ -1,19 +1,21 @@
 //! `dz-recorder book`.
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::ensure;
-use dz_analysis::market::{Book, Books, Channel, Listener, Refusal, Statement};
+use dz_analysis::market::{Book, Books, BooksAt, Channel, Listener, Refusal, Statement};
 use dz_query::Problems;
 use dz_schemas::Uncertainty;
-use dz_storage::{Recording, parse_time};
-use dz_wire::{Datagram, Ending, Note, Observer, Source};
+use dz_storage::{Recording, format_time, parse_time};
+use dz_wire::Source;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use super::inputs::{Inputs, exit_code, told_problems};
-use crate::text::{plain, table};
+use crate::text::{counted, number, plain, series, table};
 
 /// Print the books at an instant, and whether to believe them
 #[derive(clap::Args)]
@@ -36,6 +38,9 @@ pub struct Args {
     /// Levels on each side
     #[arg(long, value_name = "N", default_value_t = 5)]
     depth: usize,
+    /// Show the uncertain books too, and not only how many there are
+    #[arg(long)]
+    uncertain: bool,
     #[arg(long)]
     json: bool,
 }
@@ -50,34 +55,13 @@ impl Listener for Overflow {
     }
 }
 
-/// Passes on only what had happened by an instant.
-struct Until(u64, Books<Overflow>);
-
-impl Observer for Until {
-    #[inline]
-    fn datagram(&mut self, datagram: &Datagram<'_>) {
-        if datagram.recv_ns <= self.0 {
-            self.1.datagram(datagram);
-        }
-    }
-
-    fn note(&mut self, note: &Note) {
-        if note.blind_from_ns().is_some_and(|from_ns| from_ns < self.0) {
-            self.1.note(note);
-        }
-    }
-
-    fn end(&mut self, ending: Ending) {
-        self.1.end(ending);
-    }
-}
-
 struct Found<'a> {
     recording: &'a Recording,
     channel: &'a Channel,
     id: u32,
     book: &'a Book,
     definition: Option<&'a Statement>,
+    last_symbol: Option<&'a str>,
 }
 
 impl Args {
@@ -98,13 +82,14 @@ impl Args {
                     id,
                     book,
                     definition: market.definition(channel, id),
+                    last_symbol: market.last_symbol(channel, id),
                 }));
                 found[start..].sort_by_key(|it| it.id);
             }
         }
         if let Some(wanted) = self.symbol.as_deref().map(str::trim) {
             let is_named = |it: &Found<'_>| {
-                it.definition.is_some_and(|it| it.symbol.trim().eq_ignore_ascii_case(wanted))
+                it.last_symbol.is_some_and(|it| it.trim().eq_ignore_ascii_case(wanted))
             };
             let by_name = found.iter().any(is_named);
             found.retain(|it| if by_name { is_named(it) } else { it.id.to_string() == wanted });
@@ -119,50 +104,66 @@ impl Args {
         } else if found.is_empty() {
             writeln!(out, "No quotes, deltas or snapshots up to that time.")?;
         } else {
-            // A capture that is shorter than a snapshot cycle has hundreds of these.
-            let is_blank =
-                |it: &&Found<'_>| found.len() > 1 && it.book.uncertainty == Uncertainty::NoAnchor;
-            let (blank, shown): (Vec<_>, Vec<_>) = found.iter().partition(is_blank);
+            // A capture that is shorter than a snapshot cycle has hundreds that are uncertain.
+            let shows_all = self.uncertain || self.symbol.is_some() || found.len() == 1;
+            let (shown, others): (Vec<_>, Vec<_>) =
+                found.iter().partition(|it| shows_all || it.book.is_certain());
             shown.iter().try_for_each(|it| it.write(&mut out, self.depth))?;
-            if !blank.is_empty() {
-                let names = blank
-                    .iter()
-                    .map(|it| it.definition.map_or(it.id.to_string(), |it| plain(&it.symbol)));
-                writeln!(
-                    out,
-                    "Uncertain, with no whole snapshot seen: {}",
-                    names.collect::<Vec<_>>().join(", ")
-                )?;
-            }
+            count_uncertain(&mut out, &others)?;
         }
         out.flush()?;
         Ok(exit_code(&problems))
     }
 
     fn read(&self, recording: &Recording, problems: &Problems) -> anyhow::Result<Books<Overflow>> {
-        let (mut until, mut recording) =
-            (Until(self.at.unwrap_or(u64::MAX), Books::default()), recording.clone());
-        // The first object after the instant says whether the instant was watched.
-        let later = recording
-            .inputs
-            .iter()
-            .position(|input| input.stem().is_some_and(|stem| stem.start_ns > until.0));
-        recording.inputs.truncate(later.map_or(usize::MAX, |first| first + 1));
-        let mut latest_ns = 0;
-        self.inputs.read(&recording, problems, |input, opened| {
-            if latest_ns < until.0 {
-                until.1.open(&opened.opening);
-                latest_ns = input.stem().map_or(0, |stem| stem.end_ns);
-                opened.file.drain(&mut until)?;
+        let books = match self.at {
+            Some(at_ns) => self.read_until(at_ns, recording, problems)?,
+            None => {
+                let mut books = Books::default();
+                self.inputs.read(recording, problems, |_, opened| {
+                    books.open(&opened.opening);
+                    Ok(opened.file.drain(&mut books)?)
+                })?;
+                books.finish();
+                books
+            }
+        };
+        if let Overflow(count @ 1..) = books.listener {
+            problems.add(format_args!("{}: some books are left out, since {count} messages were of more instruments or channels than can be kept; cut the input by source or channel with `extract`", recording.identity.site));
+        }
+        Ok(books)
+    }
+
+    fn read_until(
+        &self,
+        at_ns: u64,
+        recording: &Recording,
+        problems: &Problems,
+    ) -> anyhow::Result<Books<Overflow>> {
+        let (mut books, wants_more) = (BooksAt::new(at_ns, Overflow(0)), Cell::new(true));
+        let files = recording.inputs.iter().take_while(|_| wants_more.get());
+        self.inputs.read_these(recording, files, problems, |input, opened| {
+            if wants_more.get() {
+                books.open(&opened.opening);
+                opened.file.drain(&mut books)?;
+                books.close(input.stem().map_or(0, |stem| stem.end_ns));
+                wants_more.set(books.wants_more());
             }
             Ok(())
         })?;
-        until.1.finish();
-        if let Overflow(count @ 1..) = until.1.listener {
-            problems.add(format_args!("{}: some books are left out, since {count} messages were of more instruments or channels than can be kept; cut the input by source or channel with `extract`", recording.identity.site));
-        }
-        Ok(until.1)
+        Ok(books.finish())
     }
+}
+
+fn count_uncertain(out: &mut impl Write, books: &[&Found<'_>]) -> std::io::Result<()> {
+    let Some(as_of_ns) = books.iter().map(|it| it.channel.as_of_ns(it.book)).max() else {
+        return Ok(());
+    };
+    let mut counts = BTreeMap::<Uncertainty, u64>::new();
+    books.iter().for_each(|it| *counts.entry(it.book.uncertainty).or_default() += 1);
+    let reasons = series(counts.iter().map(|(why, count)| format!("{} {why}", number(*count))));
+    let (books, as_of) = (counted(books.len() as u64, "uncertain book"), format_time(as_of_ns));
+    writeln!(out, "{books} as of {as_of}: {reasons}. --uncertain shows them.")
 }
 
 /// `raw` × 10^`exponent`, exactly.
@@ -204,6 +205,7 @@ impl Found<'_> {
             "book_certain": book.is_certain(),
             "uncertain_reason": book.uncertainty,
             "uncertain_since": book.uncertain_since,
+            "as_of_ts": channel.as_of_ns(book),
             "per_instrument_seq": book.instrument_seq,
             "bid_px_raw": bid.map(|it| it.price),
             "bid_qty_raw": bid.map(|it| it.quantity),
@@ -227,13 +229,17 @@ impl Found<'_> {
             Uncertainty::None => "certain".into(),
             Uncertainty::Gap => format!("uncertain: a gap at number {since} may have changed it"),
             Uncertainty::Blind => "uncertain: the recorder was blind after its last proof".into(),
+            Uncertainty::Unconfirmed => {
+                "uncertain: a reset or a new listing may have gone unseen, and no snapshot has followed".into()
+            }
+            Uncertainty::NotCovered => "uncertain: the input ends before that time".into(),
             Uncertainty::InstrumentReset => {
                 format!("uncertain: it was reset at number {since}, and no snapshot has followed")
             }
             Uncertainty::NewEra => {
                 "uncertain: the publisher restarted, and no quote or snapshot has followed".into()
             }
-            Uncertainty::NoAnchor => "uncertain: no whole snapshot of it has been seen".into(),
+            Uncertainty::NoAnchor => "uncertain: no quote or whole snapshot of it has been seen since it was listed".into(),
         };
         let site = &self.recording.identity.site;
         writeln!(
@@ -244,6 +250,7 @@ impl Found<'_> {
                 key.source_addr, key.channel_id
             ))
         )?;
+        writeln!(out, "As of {}", format_time(self.channel.as_of_ns(self.book)))?;
         let ([bids, asks], (price_exp, qty_exp)) =
             (self.sides(depth), self.definition.map_or((0, 0), |it| (it.price_exp, it.qty_exp)));
         let cells = |level: Option<&(i64, u64)>| {

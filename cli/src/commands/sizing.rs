@@ -84,12 +84,12 @@ impl Listener for RowCounts {
         true
     }
 
-    fn event(&mut self, Event { cause, message, snapshot, .. }: Event<'_>) {
+    fn event(&mut self, Event { cause, message, aftermath }: Event<'_>) {
         self.refusals[Refusal::UnresolvedInstrument as usize] +=
             u64::from(cause.definition.is_none());
         let counts = self.of(cause.channel);
         counts.cycles +=
-            u64::from(matches!((message, snapshot), (Message::SnapshotEnd(_), Some(_))));
+            u64::from(matches!((message, aftermath.snapshot), (Message::SnapshotEnd(_), Some(_))));
         match message {
             Message::SnapshotLevel(_) | Message::SnapshotOrder(_) => {
                 counts.snapshot_level_rows += 1

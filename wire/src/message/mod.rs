@@ -77,6 +77,19 @@ pub struct Messages<'a> {
     cut_short: bool,
 }
 
+impl Quote<'_> {
+    /// The bits of Update Flags.
+    pub const BID_UPDATED: u8 = 1;
+    pub const ASK_UPDATED: u8 = 2;
+    pub const BID_GONE: u8 = 4;
+    pub const ASK_GONE: u8 = 8;
+}
+
+/// Compares two Manifest Seqs, which wrap.
+pub fn is_later_manifest(new: u16, old: u16) -> bool {
+    new.wrapping_sub(old) as i16 > 0
+}
+
 impl<'a> Messages<'a> {
     /// Datagrams above the spec's size are accepted, since real publishers send them.
     #[inline]
@@ -90,6 +103,14 @@ impl<'a> Messages<'a> {
         let (declared, held) = (header.declared_len(), payload.len());
         let rest = &payload[HEADER_LEN..declared.clamp(HEADER_LEN, held)];
         Ok(Self { feed, schema, rest, cut_short: !(HEADER_LEN..=held).contains(&declared) })
+    }
+
+    /// The bytes of a datagram's message with this index, or none.
+    pub fn bytes_of(payload: &[u8], index: usize) -> &[u8] {
+        let len = |rest: &[u8]| rest.get(1).map_or(0, |len| usize::from(*len)).min(rest.len());
+        let all = payload.get(HEADER_LEN..).unwrap_or_default();
+        let rest = (0..index).fold(all, |rest, _| &rest[len(rest)..]);
+        &rest[..len(rest)]
     }
 
     /// The name and the least length of one of the feed's types.
