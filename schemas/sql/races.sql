@@ -58,7 +58,7 @@ WITH
             c.state_key AS state_key, c.source_addr AS publisher, min(c.recv_ns - o.offset_ns) AS at_ns,
             max(o.spread_ns) AS spread_ns, groupArray((c.recv_ts, toString(c.observation))) AS seen,
             any(c.symbol) AS symbol, min(c.book_certain) AS certain,
-            groupUniqArray((c.price_exp, c.qty_exp)) AS exponents
+            groupUniqArrayIf((assumeNotNull(c.price_exp), assumeNotNull(c.qty_exp)), c.undefined = 0) AS exponents
         FROM recorder.book_top_change AS c
         LEFT JOIN recorder.book_top_offset AS o
             ON c.feed = o.feed AND c.channel_id = o.channel_id AND c.hour = o.hour AND c.series = o.series
@@ -83,7 +83,7 @@ WITH
         SELECT feed, channel_id, instrument_id, state_key, occurrence, max(symbol) AS any_symbol,
             arraySort(groupArrayArray(seen)) AS sightings,
             arrayFilter((it, nth) -> nth = 1, sightings, arrayEnumerateUniq(arrayMap(it -> it.2, sightings))) AS firsts,
-            min(certain) AS book_certain, length(groupUniqArrayArray(exponents)) = 1 AS exponents_agree
+            min(certain) AS book_certain, length(groupUniqArrayArray(exponents)) <= 1 AS exponents_agree
         FROM (
             SELECT *, countIf(NOT joins) OVER (
                 PARTITION BY feed, channel_id, instrument_id, state_key ORDER BY nth

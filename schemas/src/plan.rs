@@ -82,7 +82,9 @@ pub fn problems(existing: &[Existing], tables: &[&Table]) -> Vec<String> {
                 .map(|(name, _)| format!("column {}.{name} is missing", table.name))
                 .collect();
             let never_null = found.never_null(table).into_iter();
-            problems.extend(never_null.map(|(name, _)| format!("column {}.{name} is not Nullable", table.name)));
+            problems.extend(
+                never_null.map(|(name, _)| format!("column {}.{name} is not Nullable", table.name)),
+            );
             if found.engine_full.contains("MergeTree") && !found.is_keyed_as(table) {
                 problems.push(format!("table {} has an earlier sort key or engine", table.name));
             }
@@ -123,7 +125,9 @@ pub fn plan(target: &Target, existing: &[Existing]) -> Result<Vec<String>, Strin
                 }));
                 for (column, definition) in current.never_null(table) {
                     sql.push(format!("ALTER TABLE {name}{on} MODIFY COLUMN {column} {definition}"));
-                    sql.push(format!("ALTER TABLE {name}{on} UPDATE {column} = NULL WHERE undefined = 1"));
+                    sql.push(format!(
+                        "ALTER TABLE {name}{on} UPDATE {column} = NULL WHERE undefined = 1"
+                    ));
                 }
             }
             Some(_) if target.cluster.is_some() => {

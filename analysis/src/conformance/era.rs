@@ -12,7 +12,10 @@ use super::options::Options;
 use super::port::Run;
 use super::refdata::Refdata;
 use super::rules::Rule;
+use super::strikes::Strikes;
 use super::tally::{At, Doubt, Tallies, breach};
+
+const CURRENT_SCHEMA: u8 = 3;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Era {
@@ -24,6 +27,7 @@ pub(super) struct Era {
     /// The numbers began again with no new Reset Count, so what else did is unknown.
     pub is_restart: bool,
     refdata: Refdata,
+    strikes: Strikes,
     depth: Depth,
 }
 
@@ -44,6 +48,10 @@ impl Era {
         tallies.check(Rule::Schema, at, decoder.is_some(), || {
             breach(None, if feed == Feed::Midpoint { "1 or 3" } else { "1, 2 or 3" }, schema)
         });
+
+        if schema < CURRENT_SCHEMA && decoder.is_some() {
+            tallies.pass(Rule::SchemaSuperseded, at);
+        }
 
         let mut rest = &payload[HEADER_LEN..declared.clamp(HEADER_LEN, payload.len())];
         let (mut count, mut is_read) = (0_usize, decoder.is_some());
@@ -91,6 +99,16 @@ impl Era {
             if !(is_read && is_whole && count >= header.message_count().into()) {
                 self.runs[at.role as usize].break_after(at);
             }
+            if at.role == PortRole::Refdata
+                && schema == CURRENT_SCHEMA
+                && Rule::StrikeFollows.spec().applies_to(feed)
+                && let Some(messages) = decoder
+            {
+                let Self { runs, is_restart, strikes, .. } = self;
+                let context =
+                    &mut RuleContext { feed, options, runs, is_restart: *is_restart, tallies };
+                strikes.datagram(messages, at, context);
+            }
             if self.depth.has_pending() {
                 let Self { runs, is_restart, depth, .. } = self;
                 depth.settle(
@@ -127,9 +145,12 @@ impl Era {
             Message::Midpoint(it, _) => refdata.midpoint(it, at, context),
             Message::ManifestSummary(it) => {
                 refdata.summary(it, at, context);
-                depth.after_summary(refdata, context);
+                depth.after_summary(it, at, refdata, context);
             }
-            Message::InstrumentDefinition(it) => refdata.definition(it, at, context),
+            Message::InstrumentDefinition(it) => {
+                refdata.definition(it, at, context);
+                depth.after_definition(refdata, context);
+            }
             Message::EndOfSession(_) => {
                 *has_ended_session = true;
                 refdata.end_session(context);

@@ -1,6 +1,6 @@
 //! The rules that one message decides.
 
-use dz_wire::message::{Message, Messages, Quote};
+use dz_wire::message::{Message, Messages, Midpoint, MidpointWindow, Quote};
 use dz_wire::{Feed, Header, PortRole};
 
 use super::options::Options;
@@ -9,6 +9,9 @@ use super::tally::{At, Tallies, breach};
 
 const SPARE_ORDER_FLAGS: u8 = 0xE0;
 const DELETE: u8 = 3;
+/// A midpoint's methods that read trades.
+const LAST_TRADE: u8 = 4;
+const VWAP: u8 = 5;
 
 /// `None` for a message that a subscriber would step over.
 #[inline(always)]
@@ -64,8 +67,10 @@ pub(super) fn judge<'a>(
         Message::Trade(it) if feed == Feed::MarketByOrder => check!(it.instrument_id();
             Aggressor: it.aggressor_side() <= 2, "0 to 2", it.aggressor_side();
         ),
-        Message::Midpoint(it, _) => {
-            (5..255).contains(&it.method()).then(|| tallies.pass(Rule::MethodRange, at));
+        Message::Midpoint(it, window) => {
+            let unnamed = VWAP + u8::from(window.is_some())..255;
+            unnamed.contains(&it.method()).then(|| tallies.pass(Rule::MethodRange, at));
+            window.inspect(|window| derived_price(it, *window, at, tallies));
             tallies.pass(Rule::MidpointLength, at);
             check!(it.instrument_id();
                 QualityFlags: it.flags() < 0x10, "below 0x10", format_args!("{:#04x}", it.flags());
@@ -102,13 +107,43 @@ pub(super) fn judge<'a>(
     is_placed.then_some(message)
 }
 
+/// What schema 3 adds to a midpoint.
+fn derived_price(it: Midpoint<'_>, window: MidpointWindow<'_>, at: &At, tallies: &mut Tallies) {
+    let (id, method, flags) = (it.instrument_id(), it.method(), it.flags());
+    let (length_ms, volume) = (window.window_ms(), window.volume());
+    tallies.check(Rule::MethodStated, at, method != 0, || breach(id, "a method", 0));
+    let (holds, expected) = match method {
+        VWAP => (length_ms > 0, "a window"),
+        _ => ((length_ms, volume) == (0, 0), "no window and no volume"),
+    };
+    tallies.check(Rule::WindowFields, at, holds, || {
+        breach(
+            id,
+            expected,
+            format_args!("method {method}, {length_ms} ms and a volume of {volume}"),
+        )
+    });
+    let flagged = |expected| move || breach(id, expected, format_args!("flags {flags:#04x}"));
+    if (method, volume) == (VWAP, 0) {
+        tallies.check(Rule::EmptyWindow, at, flags & 8 != 0, flagged("bit 3"));
+    }
+    if matches!(method, LAST_TRADE | VWAP) {
+        tallies.check(
+            Rule::TradeMethodFlags,
+            at,
+            flags & 6 == 0,
+            flagged("neither bit 1 nor bit 2"),
+        );
+    }
+}
+
 #[inline(always)]
 fn quote(it: Quote<'_>, at: &At, options: &Options, tallies: &mut Tallies) {
     let (id, flags, bid, ask) = (it.instrument_id(), it.flags(), it.bid_price(), it.ask_price());
     tallies.pass(Rule::QuoteLength, at);
     for (gone, price, count, side) in [
-        (flags & 4 != 0, bid, it.bid_source_count(), "bid"),
-        (flags & 8 != 0, ask, it.ask_source_count(), "ask"),
+        (flags & Quote::BID_GONE != 0, bid, it.bid_source_count(), "bid"),
+        (flags & Quote::ASK_GONE != 0, ask, it.ask_source_count(), "ask"),
     ] {
         if gone {
             let what = || breach(id, format_args!("0 for a gone {side}"), price);

@@ -29,6 +29,7 @@ mod options;
 mod port;
 mod refdata;
 mod rules;
+mod strikes;
 mod tally;
 
 use std::collections::BTreeMap;
@@ -165,7 +166,7 @@ impl Judge {
         self.decide_all();
         let instances = self.channels.iter_mut().flat_map(|channel| {
             channel.finish(&self.options);
-            let found = channel.tallies.0.each_mut().map(|tally| tally.drain());
+            let found = channel.tallies.by_role.each_mut().map(|tally| tally.drain());
             describe(channel, found)
         });
         Judgement { instances: instances.collect(), refused: self.refused }
@@ -182,8 +183,8 @@ impl Judge {
         for channel in &mut self.channels {
             let mut ended = channel.clone();
             ended.finish(&self.options);
-            let found =
-                [0, 1, 2].map(|role| channel.tallies.0[role].report(&mut ended.tallies.0[role]));
+            let found = [0, 1, 2]
+                .map(|role| channel.tallies.by_role[role].report(&mut ended.tallies.by_role[role]));
             instances.extend(
                 describe(channel, found)
                     .into_iter()

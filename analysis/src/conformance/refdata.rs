@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use dz_wire::PortRole::Refdata as PORT;
 use dz_wire::SECOND;
-use dz_wire::message::{Definition, ManifestSummary, Midpoint};
+use dz_wire::message::{Definition, ManifestSummary, Midpoint, is_later_manifest};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,8 @@ struct Terms {
     price_bound: u8,
     /// Only the first midpoint schema has the field.
     default_method: Option<u8>,
+    /// The latest, and the one that it replaced. Definitions have none before schema 3.
+    source_ids: [u16; 2],
     /// It is in the current manifest's set.
     is_listed: bool,
     /// The definition cycle, and the instant, that last had it.
@@ -49,6 +51,16 @@ pub(super) struct Manifest {
     is_timed: bool,
 }
 
+/// Summaries running that say Valid 0.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Invalid {
+    first_ns: u64,
+    /// They withdrew a complete set, which another rule judges.
+    is_withdrawal: bool,
+    /// The send time of the latest market data since the last of them.
+    served_ns: u64,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Refdata {
     /// Of every definition, valid manifest or not: real publishers send Valid = 0 for ever.
@@ -61,14 +73,11 @@ pub(super) struct Refdata {
     unlisted: Vec<(At, u32)>,
     /// A summary that withdrew a complete set, and the market data that has been sent since.
     withdrawn: Option<(At, u32)>,
+    invalid: Option<Invalid>,
     /// The number of the open definition cycle, and the summary that opened it.
     cycle: (u32, Option<At>),
     /// The latest instant with definitions and how many, and the most at any of this cycle.
     instant: (u64, u32, u32),
-}
-
-fn is_later(new: u16, old: u16) -> bool {
-    new.wrapping_sub(old) as i16 > 0
 }
 
 impl Refdata {
@@ -135,6 +144,20 @@ impl Refdata {
     pub fn midpoint(&self, it: Midpoint<'_>, at: &At, context: &mut RuleContext<'_>) {
         let (id, rule) = (it.instrument_id(), Rule::DefaultMethod);
         self.bounded(Rule::MidpointBound, id, it.price(), at, context);
+        match self.terms.get(&id) {
+            None => context.tallies.doubt(Rule::MidpointSource, at, Doubt::ColdStart),
+            Some(terms) if terms.default_method.is_some() => {
+                context.tallies.na(Rule::MidpointSource, at)
+            }
+            Some(&Terms { source_ids: [own, replaced], .. }) => {
+                let found = it.source_id();
+                let is_changing = (found == replaced && replaced != 0)
+                    || (self.manifest.is_some_and(|it| it.is_change) && !self.is_complete());
+                let (doubt, what) =
+                    (is_changing.then_some(Doubt::Transition), || breach(id, own, found));
+                context.tallies.check_unless(Rule::MidpointSource, at, found == own, doubt, what);
+            }
+        }
         match self.terms.get(&id).map(|terms| terms.default_method) {
             _ if it.method() != 0 => context.tallies.na(rule, at),
             None => context.tallies.doubt(rule, at, Doubt::ColdStart),
@@ -150,6 +173,7 @@ impl Refdata {
     /// Market data was sent.
     #[inline(always)]
     pub fn serving(&mut self, at: &At, context: &mut RuleContext<'_>) {
+        self.invalid.iter_mut().for_each(|it| it.served_ns = at.send_ns);
         let Some((summary, since)) = self.withdrawn.as_mut().filter(|it| at.send_ns > it.0.send_ns)
         else {
             return;
@@ -171,6 +195,21 @@ impl Refdata {
         context.tallies.record(Rule::ValidWhileServing, &at, outcome, what);
     }
 
+    /// Market data may drain for a moment as a channel stops, but not go on between its summaries.
+    fn judge_service(&mut self, valid: u8, at: &At, context: &mut RuleContext<'_>) {
+        if valid != 0 {
+            self.invalid = None;
+            return context.tallies.pass(Rule::ServesWhileInvalid, at);
+        }
+        let new = Invalid { first_ns: at.send_ns, is_withdrawal: self.is_complete(), served_ns: 0 };
+        let it = self.invalid.get_or_insert(new);
+        let served_ns = std::mem::take(&mut it.served_ns).min(at.send_ns);
+        if !it.is_withdrawal && served_ns.saturating_sub(it.first_ns) > SECOND {
+            let what = || breach(None, "Valid 1, as market data is being sent", 0);
+            context.tallies.check(Rule::ServesWhileInvalid, at, false, what);
+        }
+    }
+
     fn forget_manifest(&mut self, context: &mut RuleContext<'_>) {
         if self.manifest.take().is_some() {
             self.terms.values_mut().for_each(|it| it.is_listed = false);
@@ -190,6 +229,7 @@ impl Refdata {
             1 => breach(None, format_args!("instruments under Manifest Seq {seq}"), "none"),
             _ => breach(None, "Valid 0 or 1", valid),
         });
+        self.judge_service(valid, at, context);
         if valid == 0 {
             self.withdrawn = self.withdrawn.or(self.is_complete().then_some((*at, 0)));
             self.ahead.clear();
@@ -274,7 +314,7 @@ impl Refdata {
             context.tallies.check_unless(
                 Rule::DefinitionTag,
                 &at,
-                !is_later(tag, seq),
+                !is_later_manifest(tag, seq),
                 lost,
                 || breach(id, seq, tag),
             );
@@ -295,7 +335,7 @@ impl Refdata {
         context: &mut RuleContext<'_>,
     ) {
         let tallies = &mut *context.tallies;
-        let holds = seq == old.seq || is_later(seq, old.seq);
+        let holds = seq == old.seq || is_later_manifest(seq, old.seq);
         tallies.check_unless(Rule::ManifestRegress, at, holds, lost, || {
             breach(None, format_args!("{} or later", old.seq), seq)
         });
@@ -385,11 +425,14 @@ impl Refdata {
         }
         let terms = self.terms.entry(id).or_default();
         terms.price_bound = it.price_bound();
+        if terms.source_ids[0] != it.source_id() {
+            terms.source_ids = [it.source_id(), terms.source_ids[0]];
+        }
         terms.default_method = it.has_default_method().then(|| it.default_method());
         let Some(manifest) = &mut self.manifest else {
             return context.tallies.doubt(Rule::DefinitionTag, at, Doubt::ColdStart);
         };
-        if is_later(tag, manifest.seq) {
+        if is_later_manifest(tag, manifest.seq) {
             // Definitions take a new number at once, and the summary follows.
             return match self.ahead.len() < INSTRUMENTS_MAX {
                 true => self.ahead.push((*at, id, tag)),

@@ -71,6 +71,7 @@ const TOB: &[Feed] = &[Feed::TopOfBook];
 const MID: &[Feed] = &[Feed::Midpoint];
 const MBO: &[Feed] = &[Feed::MarketByOrder];
 const MBP: &[Feed] = &[Feed::MarketByPrice];
+const STRIKES: &[Feed] = &[Feed::TopOfBook, Feed::MarketByPrice];
 const DEPTH: &[Feed] = &[Feed::MarketByOrder, Feed::MarketByPrice];
 
 const MKT: Need = Need::Port(PortRole::Mktdata);
@@ -102,6 +103,27 @@ impl Rule {
     pub fn spec(self) -> &'static RuleSpec {
         &SPECS[self as usize]
     }
+
+    /// Whether an instrument that was delisted and listed again unseen would seem to break it.
+    pub(super) fn assumes_one_listing(self) -> bool {
+        use Rule::*;
+        let of_counters =
+            [CounterRestart, LevelCounterRestart, DivergentDelta, SnapshotCounter, SnapshotIdOrder];
+        let of_orders = [
+            DanglingFill,
+            DanglingCancel,
+            DuplicateAdd,
+            AfterRemoval,
+            AggressorSide,
+            OrderSource,
+            Overfill,
+            FullFillFlag,
+            BatchAtomicity,
+        ];
+        of_counters.contains(&self)
+            || of_orders.contains(&self)
+            || matches!(self, OrdersAudit | LevelsAudit)
+    }
 }
 
 rules! {
@@ -109,6 +131,8 @@ rules! {
         "The magic is that of the port's feed"
     Schema "FRAME.SCHEMA_VERSION" Info ALL [] "Frame Header"
         "The schema version is one that the feed has had"
+    SchemaSuperseded "FRAME.SCHEMA_VERSION_SUPERSEDED" Info ALL [] "Versioning and Forward Compatibility"
+        "Counts datagrams of a schema version that is no longer the feed's current one"
     MessageCount "FRAME.MSG_COUNT_RANGE" Must ALL [] "Frame Header"
         "The header counts the messages that follow, and there is at least one"
     DatagramLength "FRAME.LENGTH_CONSISTENCY" Must ALL [] "Transport Framing"
@@ -156,6 +180,19 @@ rules! {
         "A valid summary counts an instrument, and has Manifest Seq 0 only by wrapping"
     ManifestState "MANIFEST.STATE_MACHINE" Should ALL [REF] "Reference data: ManifestSummary Message"
         "Valid is 0 or 1, and the count does not fall to 0 under one Manifest Seq"
+    ServesWhileInvalid "RECORDER.VALID_ZERO_WHILE_SERVING" Should ALL [REF MKT] "Reference data: Publisher Behavior"
+        "A channel that goes on sending market data does not go on saying Valid 0"
+
+    StrikeFollows "STRIKE.FOLLOWS_DEFINITION" Must STRIKES [REF] "Reference data: StrikeInterval Publisher Behavior"
+        "A strike comes directly after its instrument's definition, in the same datagram"
+    StrikeFields "STRIKE.FIELDS" Must STRIKES [REF] "Reference data: Bound Flags"
+        "A strike has nothing reserved, nothing of an absent bound, no Fixing Time while pending, and its definition's source id"
+    StrikeNotEmpty "STRIKE.INTERVAL_NOT_EMPTY" Must STRIKES [REF] "Reference data: Bound Flags"
+        "Some value lies within a strike's two bounds"
+    StrikePresence "STRIKE.PRESENCE_STABLE" Must STRIKES [REF] "Reference data: StrikeInterval Publisher Behavior"
+        "An instrument's definitions all carry a strike, or none does"
+    StrikeStaysFixed "STRIKE.FIXED_STAYS_FIXED" Must STRIKES [REF] "Reference data: StrikeInterval Publisher Behavior"
+        "A fixed strike does not go back to pending"
 
     ResetAnchor "RESET.ANCHOR_SEQ_IS_CURRENT_FRAME" Must DEPTH [MKT] "Inconsistency Detection and Per-Instrument Reset"
         "An instrument reset is anchored at its own datagram"
@@ -264,7 +301,7 @@ rules! {
     MidpointLength "MID.STRUCT_LEN_TYPE" Must MID [MKT] "Midpoint"
         "A midpoint has all of its schema's fields"
     MethodRange "MID.METHOD_RANGE" Info MID [MKT] "Method Values"
-        "Counts methods from 5 to 254"
+        "Counts methods that the schema does not name"
     QualityFlags "MID.QUALITY_FLAGS" Should MID [MKT] "Quality Flag Semantics"
         "Quality bits 4 to 7 are 0"
     ComputeTime "MID.TIMESTAMP_ORDERING" Should MID [MKT] "Three Timestamps"
@@ -273,6 +310,16 @@ rules! {
         "Method 0 is used only where the definition has a default"
     MidpointBound "MID.PRICE_BOUND" Must MID [MKT REF] "InstrumentDefinition"
         "A bounded instrument has no negative midpoint"
+    MethodStated "MID.METHOD_NONZERO" Must MID [MKT] "Method Values"
+        "From schema 3, the method is not 0"
+    WindowFields "MID.WINDOW_FIELDS" Must MID [MKT] "Window"
+        "A VWAP has a window, and any other method has no window and no volume"
+    EmptyWindow "MID.EMPTY_WINDOW_SYNTHETIC" Must MID [MKT] "Window"
+        "A VWAP with no volume is flagged as synthetic"
+    TradeMethodFlags "MID.TRADE_METHOD_FLAGS" Must MID [MKT] "Quality Flag Semantics"
+        "From schema 3, a price from trades is not flagged as one-sided or crossed"
+    MidpointSource "MID.SOURCE_ID_MATCHES_DEFINITION" Must MID [MKT REF] "Midpoint"
+        "From schema 3, a midpoint has its definition's source id"
 
     SnapshotFlag "MSG.SNAPSHOT_FLAG_MATCHES_PORT" Must MBP [] "Application Message Header"
         "Flag bit 0 is set on the snapshot port, and only there"
@@ -285,5 +332,5 @@ rules! {
     LevelGrouping "MBP.SNAP.GROUP_STRUCTURE" Must MBP [SNAP] "Snapshot Stream"
         "A snapshot is a begin, the announced number of distinct levels with quantities, and a matching end"
     LevelsAudit "MBP.SNAP.RECONSTRUCTED_BOOK_MATCHES_SNAPSHOT" Must MBP [SNAP MKT] "Snapshot Anchor Seq"
-        "The previous snapshot and the deltas since give this snapshot's levels"
+        "The previous snapshot and the deltas since give this snapshot's levels and counter"
 }

@@ -12,6 +12,8 @@ use super::rules::Rule;
 
 /// Kept of each rule on each instance.
 pub const EXAMPLES_MAX: usize = 3;
+/// Of one channel. Past this, a breach is only suspected.
+const HELD_MAX: usize = 1 << 16;
 
 /// Why an opportunity could not be decided.
 #[derive(
@@ -60,7 +62,7 @@ impl Doubt {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Outcome {
     Pass,
     Violation,
@@ -213,24 +215,40 @@ impl RuleCounts {
     }
 }
 
-/// A channel's tallies, by port role.
+/// A breach that a new listing of its instrument would explain.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct HeldBreach {
+    pub instrument_id: u32,
+    pub outcome: Outcome,
+    /// All that it rests on had been sent by this time, once that has been looked at.
+    pub sent_by_ns: Option<u64>,
+    rule: Rule,
+    at: At,
+    breach: Breach,
+}
+
+/// A channel's tallies.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Tallies(pub [RuleCounts; 3]);
+pub(super) struct Tallies {
+    pub by_role: [RuleCounts; 3],
+    /// Set while summaries come, which can tell of a new listing.
+    pub held: Option<Vec<HeldBreach>>,
+}
 
 impl Tallies {
     #[inline(always)]
     pub fn pass(&mut self, rule: Rule, at: &At) {
-        self.0[at.role as usize].passes[rule as usize] += 1;
+        self.by_role[at.role as usize].passes[rule as usize] += 1;
     }
 
     #[inline]
     pub fn doubt(&mut self, rule: Rule, at: &At, why: Doubt) {
-        self.0[at.role as usize].finding(rule).counts.doubts[why as usize] += 1;
+        self.by_role[at.role as usize].finding(rule).counts.doubts[why as usize] += 1;
     }
 
     #[inline]
     pub fn na(&mut self, rule: Rule, at: &At) {
-        self.0[at.role as usize].finding(rule).counts.na += 1;
+        self.by_role[at.role as usize].finding(rule).counts.na += 1;
     }
 
     /// For a rule whose evidence is all at hand. Returns `holds`.
@@ -267,7 +285,31 @@ impl Tallies {
     #[cold]
     #[inline(never)]
     pub fn record(&mut self, rule: Rule, at: &At, outcome: Outcome, what: impl FnOnce() -> Breach) {
-        let tally = &mut self.0[at.role as usize];
+        let is_breach = matches!(outcome, Outcome::Violation | Outcome::Suspected);
+        match self.held.as_mut().filter(|_| is_breach && rule.assumes_one_listing()) {
+            None => self.count(rule, at, outcome, what),
+            Some(held) if held.len() == HELD_MAX => self.count(rule, at, Outcome::Suspected, what),
+            Some(held) => {
+                let (breach, at, sent_by_ns) = (what(), *at, None);
+                let instrument_id = breach.0.unwrap_or_default();
+                held.push(HeldBreach { instrument_id, outcome, sent_by_ns, rule, at, breach });
+            }
+        }
+    }
+
+    /// Counts each held breach for which `decide` gives an outcome.
+    pub fn release(&mut self, mut decide: impl FnMut(&mut HeldBreach) -> Option<Outcome>) {
+        let Some(mut held) = self.held.take() else { return };
+        held.retain_mut(|it| {
+            let counted =
+                decide(it).map(|own| self.count(it.rule, &it.at, own, || it.breach.clone()));
+            counted.is_none()
+        });
+        self.held = Some(held);
+    }
+
+    fn count(&mut self, rule: Rule, at: &At, outcome: Outcome, what: impl FnOnce() -> Breach) {
+        let tally = &mut self.by_role[at.role as usize];
         let reported = tally.reported.get(&rule).map_or(0, |it| it.violation + it.suspected);
         let finding = match outcome {
             Outcome::Pass => return self.pass(rule, at),

@@ -115,7 +115,8 @@ impl Book {
     /// Its instrument may have been delisted at `sent_ns`, and listed again since.
     pub(super) fn doubt_listing(&mut self, sent_ns: u64) {
         self.floor_ns = self.floor_ns.max(sent_ns);
-        if self.based_ns <= sent_ns && (self.is_certain() || self.uncertainty == Uncertainty::Blind) {
+        if self.based_ns <= sent_ns && (self.is_certain() || self.uncertainty == Uncertainty::Blind)
+        {
             self.uncertainty = Uncertainty::Unconfirmed;
         }
     }
@@ -169,7 +170,8 @@ impl Book {
     pub(super) fn reset(&mut self, anchor_seq: u64) {
         if !self.whole || self.as_of < Some(anchor_seq) {
             let Self { instrument_seq, listed, floor_ns, .. } = *self;
-            *self = Self { instrument_seq, listed, floor_ns, floor: anchor_seq, ..Default::default() };
+            *self =
+                Self { instrument_seq, listed, floor_ns, floor: anchor_seq, ..Default::default() };
             self.mark(Uncertainty::InstrumentReset, Some(anchor_seq));
         }
     }
@@ -214,12 +216,16 @@ impl Book {
         self.buffer.iter().for_each(|(_, delta)| _ = ladder.apply(*delta));
         self.instrument_seq = last_instrument_seq.wrapping_add(self.buffer.len() as u32);
         self.changed_at = Some(self.buffer.back().map_or(anchor_seq, |it| it.0));
-        (self.ladder, self.as_of, self.established, self.whole) = (ladder, Some(anchor_seq), true, true);
+        (self.ladder, self.as_of, self.established, self.whole) =
+            (ladder, Some(anchor_seq), true, true);
         (self.based_ns, self.anchored_ns) = (send_ns, recv_ns);
         self.mark(Uncertainty::None, None);
         if let Some(missing) = last_gap {
             let has_gone_on = self.changed_at > Some(missing.1);
-            self.lose(if has_gone_on { Uncertainty::Unconfirmed } else { Uncertainty::Gap }, missing);
+            self.lose(
+                if has_gone_on { Uncertainty::Unconfirmed } else { Uncertainty::Gap },
+                missing,
+            );
         }
         if self.is_certain() {
             self.buffer = VecDeque::new();

@@ -51,7 +51,8 @@ impl Statement {
 
     /// Whether a book that was kept under one means the same under the other.
     fn has_same_book(&self, other: &Self) -> bool {
-        (&self.symbol, self.price_exp, self.qty_exp) == (&other.symbol, other.price_exp, other.qty_exp)
+        (&self.symbol, self.price_exp, self.qty_exp)
+            == (&other.symbol, other.price_exp, other.qty_exp)
     }
 }
 
@@ -235,7 +236,8 @@ impl Definitions {
             (known.last_seen_ns, known.unlisted) = (known.last_seen_ns.max(arrival.recv_ns), true);
             let standing = &mut known.standing;
             defined.is_unbroken = standing.gaps == gaps && delisted_ns.is_none();
-            (standing.manifest_seq, standing.gaps, standing.delisted_ns) = (manifest.seq, gaps, None);
+            (standing.manifest_seq, standing.gaps, standing.delisted_ns) =
+                (manifest.seq, gaps, None);
             return defined;
         }
         let (source_id, _, price_exp, qty_exp, contract_value) = terms;

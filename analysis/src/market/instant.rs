@@ -79,7 +79,8 @@ impl<L: Listener> BooksAt<L> {
     }
 
     pub fn wants_more(&self) -> bool {
-        let is_settled = |it: &Books<Sequels>| it.listener.of_channel.values().all(|it| it.is_settled);
+        let is_settled =
+            |it: &Books<Sequels>| it.listener.of_channel.values().all(|it| it.is_settled);
         let reach_ns = if self.later.as_ref().is_some_and(is_settled) { 0 } else { SEQUEL_MAX_NS };
         self.covered_ns <= self.at_ns.saturating_add(reach_ns)
     }
@@ -94,7 +95,8 @@ impl<L: Listener> BooksAt<L> {
                 let sequel = sequels.get(&channel.key).copied().unwrap_or_default();
                 let latest_ns = channel.books().map(|it| channel.as_of_ns(it.1)).max().unwrap_or(0);
                 // A channel that is alive sends heartbeats.
-                let fell_silent = !sequel.is_settled && covered_ns.abs_diff(latest_ns) > GAP_OPEN_NS;
+                let fell_silent =
+                    !sequel.is_settled && covered_ns.abs_diff(latest_ns) > GAP_OPEN_NS;
                 if at_ns > covered_ns {
                     channel.lose_what_follows(Uncertainty::NotCovered, to);
                 } else if at_ns > latest_ns && (sequel.may_have_missed || fell_silent) {

@@ -63,7 +63,9 @@ impl<F: FnMut(&Rows)> MarketRows<F> {
 /// The source id, the symbol and the two exponents.
 #[inline]
 fn terms(definition: Option<&Statement>) -> (u16, &str, Option<i8>, Option<i8>) {
-    definition.map_or((0, "", None, None), |it| (it.source_id, &it.symbol, Some(it.price_exp), Some(it.qty_exp)))
+    definition.map_or((0, "", None, None), |it| {
+        (it.source_id, &it.symbol, Some(it.price_exp), Some(it.qty_exp))
+    })
 }
 
 impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
@@ -121,7 +123,8 @@ impl<F: FnMut(&Rows)> Listener for MarketRows<F> {
     }
 
     fn top_changed(&mut self, change: TopChange<'_>, state: Listed) {
-        let TopChange { cause, origin: TopOrigin { from_anchor, certainty_only, change_index } } = change;
+        let TopChange { cause, origin: TopOrigin { from_anchor, certainty_only, change_index } } =
+            change;
         let (
             Cause { channel, arrival, index, instrument_id, definition },
             (top @ [bid, ask], uncertain_reason, uncertain_since),

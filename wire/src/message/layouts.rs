@@ -13,7 +13,7 @@ layouts! {
     /// Counts only directly after the same instrument's definition.
     StrikeInterval = 0x09, 40 {
         4 instrument_id: u32, 8 source_id: u16, 10 strike_exponent: i8, 11 bound_flags: u8,
-        12 lower_bound: i64, 20 upper_bound: i64, 28 fixing_time: u64,
+        12 lower_bound: i64, 20 upper_bound: i64, 28 fixing_time: u64, 36 reserved: u32,
     }
     Trade = 0x04, 52 {
         4 instrument_id: u32, 8 source_id: u16, 10 aggressor_side: u8, 11 flags: u8,

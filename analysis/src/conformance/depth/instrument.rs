@@ -40,6 +40,11 @@ pub(super) struct Instrument {
     snapshot: Option<(u64, u32, u64)>,
     /// Audits running that have failed.
     mismatches: u32,
+    /// The snapshot port's number when a snapshot last became the book, unless one has been passed
+    /// over since.
+    based_at: Option<u64>,
+    /// It may have been delisted at this send time, and no later deltas have passed an audit.
+    delisted_ns: Option<u64>,
 }
 
 /// How far `new` is after `old`, on a counter that may wrap.
@@ -135,10 +140,11 @@ impl Instrument {
             return false;
         } else if counter == 1 && last.counter > 1 {
             let rule = context.either(Rule::CounterRestart, Rule::LevelCounterRestart);
-            context.tallies.check_unless(rule, at, false, lost, what);
+            context.tallies.check_unless(rule, at, false, lost.or(self.relisting()), what);
         } else if is_copy.is_some() && !is_reset {
             let rule = context.either(Rule::DivergentDelta, Rule::LevelDensity);
-            context.tallies.check_unless(rule, at, false, lost, || {
+            let doubt = lost.or(self.relisting().filter(|_| counter == 1));
+            context.tallies.check_unless(rule, at, false, doubt, || {
                 breach(id, format_args!("the delta that was number {counter}"), "a different one")
             });
             self.forget_book(context);
@@ -167,6 +173,16 @@ impl Instrument {
     pub fn forget_book(&mut self, context: &mut RuleContext<'_>) {
         self.apply_first(self.journal.len(), context);
         self.clear(Doubt::Untrusted);
+    }
+
+    pub fn end_listing(&mut self, sent_ns: u64, context: &mut RuleContext<'_>) {
+        self.forget_book(context);
+        self.delisted_ns = Some(sent_ns);
+    }
+
+    /// A new listing may count from the start.
+    fn relisting(&self) -> Option<Doubt> {
+        self.delisted_ns.map(|_| Doubt::Transition)
     }
 
     /// Moves the book on by the journal's first `count` deltas.
@@ -228,7 +244,7 @@ impl Instrument {
                     Rule::SnapshotIdOrder,
                     at,
                     step(last_id, snapshot_id) > 0,
-                    lost,
+                    lost.or(self.relisting()),
                     || breach(id, format_args!("more than {last_id}"), snapshot_id),
                 );
             }
@@ -249,7 +265,9 @@ impl Instrument {
         let is_recovery = self.recovery.as_ref().is_some_and(|it| it.awaits_snapshot())
             || self.reset_seq == Some(group.anchor);
         self.recovery.take_if(|it| it.snapshot(&group, context));
+        let based_at = self.based_at.take();
         let doubt = match anchor {
+            _ if Some(group.begin.send_ns) < self.delisted_ns => Some(Doubt::Transition),
             Outcome::Unverifiable(why) => Some(why),
             _ if anchor == Outcome::Violation || group.anchor < self.floor => {
                 Some(Doubt::Superseded)
@@ -262,20 +280,19 @@ impl Instrument {
                 .then(|| context.tallies.doubt(Rule::SnapshotCounter, &group.begin, why));
             return context.tallies.doubt(rule, &at, why);
         }
-        let is_honest = is_recovery || self.judge_snapshot_counter(&group, context);
+        if !is_recovery && !self.judge_snapshot_counter(&group, context) {
+            if context.is_by_order() {
+                context.tallies.doubt(rule, &at, Doubt::Superseded);
+            }
+            return;
+        }
         let included = self.journal.partition_point(|it| step(it.counter, group.counter) >= 0);
         let is_behind = self.applied.is_some_and(|applied| step(applied, group.counter) < 0);
-        let unusable = match group.flaw {
-            None if !is_honest => {
-                Some(if context.is_by_order() { Doubt::Superseded } else { Doubt::Pending })
-            }
-            None if is_behind => Some(Doubt::Overflow),
-            flaw => flaw,
-        };
-        if let Some(why) = unusable {
+        if let Some(why) = group.flaw.or(is_behind.then_some(Doubt::Overflow)) {
             return context.tallies.doubt(rule, &at, why);
         }
         self.apply_first(included, context);
+        self.based_at = based_at;
         self.audit(group, is_recovery, context);
     }
 
@@ -303,14 +320,15 @@ impl Instrument {
             || after.is_some_and(|it| it.counter == counter.wrapping_add(1));
         // Loss can hide deltas, but it cannot invent them.
         let doubt = doubt.filter(|_| before.is_none() || step(last, counter) > 0);
+        let doubt = doubt.or(self.relisting());
         if context.is_by_order() {
             let what = || breach(self.id, last, counter);
             context.tallies.check_unless(Rule::SnapshotCounter, &group.begin, holds, doubt, what);
-            return holds || doubt.is_some();
+        } else if !holds && doubt.is_none() {
+            let what = || breach(self.id, format_args!("Last Instrument Seq {last}"), counter);
+            context.tallies.check(Rule::LevelsAudit, &group.end, false, what);
         }
-        holds
-            || doubt.is_some()
-            || self.deltas().next().is_some_and(|it| step(counter, it.counter) >= 0)
+        holds || doubt.is_some()
     }
 
     /// Compares the book with the snapshot, and then takes the snapshot as the book.
@@ -325,31 +343,46 @@ impl Instrument {
         // The first delta after the anchor knows the gaps up to it, and no later ones.
         let unbroken_from =
             self.journal.front().map_or(context.run(Mktdata).from, |it| it.unbroken_from);
+        // A gap that took no delta can hide only a reset. That has a snapshot of its own, anchored in
+        // the gap, so this must be the one or that must have been missed.
+        let has_anchor =
+            unbroken_from <= group.anchor || self.settled.is_some_and(|it| it.seq == group.anchor);
+        let has_gap = whole_from.is_some_and(|from| unbroken_from > from);
+        let missed_no_snapshot = self.based_at >= Some(context.run(Snapshot).from);
+        let may_hide_reset = has_gap && !(has_anchor && missed_no_snapshot);
+        let needed = match context.is_by_order() {
+            true => context.options.confirm_cycles.max(1 + u32::from(has_gap)),
+            false => 1 + u32::from(has_gap),
+        };
         let outcome = match (whole_from, &difference) {
             (None, _) if is_recovery => Outcome::Na,
             (None, _) if self.whole_from.is_some() => Outcome::Unverifiable(Doubt::Loss),
             (None, _) => Outcome::Unverifiable(self.doubt()),
             (Some(_), None) => Outcome::Pass,
-            (Some(from), Some(_)) if unbroken_from > from => Outcome::Unverifiable(Doubt::Loss),
-            _ if context.is_by_order() && self.mismatches + 1 < context.options.confirm_cycles => {
-                Outcome::Suspected
-            }
+            _ if may_hide_reset && self.mismatches == 0 => Outcome::Unverifiable(Doubt::Loss),
+            _ if may_hide_reset || self.mismatches + 1 < needed => Outcome::Suspected,
             _ => Outcome::Violation,
         };
+        self.mismatches = if difference.is_some() { self.mismatches.saturating_add(1) } else { 0 };
+        self.delisted_ns.take_if(|_| {
+            outcome == Outcome::Pass && self.settled.is_some_and(|it| Some(it.seq) >= whole_from)
+        });
         context.tallies.record(rule, &at, outcome, || {
             let (expected, found) = difference.unwrap_or_default();
             breach(id, format_args!("{expected}, from the deltas"), found)
         });
-        if outcome == Outcome::Suspected {
+        if outcome == Outcome::Suspected && !may_hide_reset {
             // The book stays as the deltas made it, to see whether the next snapshot differs too.
-            self.mismatches += 1;
             return;
+        }
+        if outcome == Outcome::Violation && !has_gap {
+            self.mismatches = 0;
         }
         if is_level {
             group.orders.inherit(&mut self.orders);
         }
         (self.orders, self.levels) = (group.orders, group.levels.into_book());
-        (self.applied, self.mismatches) = (Some(group.counter), 0);
+        (self.applied, self.based_at) = (Some(group.counter), Some(group.end.seq));
         self.whole_from = Some(group.anchor.saturating_add(1));
     }
 

@@ -8,6 +8,7 @@ mod entry;
 mod group;
 mod instrument;
 mod levels;
+mod listings;
 mod orders;
 mod recovery;
 mod rotation;
@@ -30,6 +31,7 @@ use crate::market::sorted;
 use entry::padded;
 use group::{Group, Groups};
 use instrument::Instrument;
+use listings::{Delisting, Listings};
 use rotation::Rotation;
 
 /// How long a delta waits for a snapshot from before it, and a snapshot for its deltas.
@@ -56,14 +58,7 @@ pub(super) struct Depth {
     rotation: Rotation,
     /// How many batches have closed, and the latest one's id and datagram.
     batches: (u32, Option<(u32, u64)>),
-    manifest: Option<LatestManifest>,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct LatestManifest {
-    seq: u16,
-    /// The books have been pruned to its set.
-    is_pruned: bool,
+    listings: Option<Listings>,
 }
 
 impl RuleContext<'_> {
@@ -244,27 +239,33 @@ impl Depth {
         }
     }
 
-    pub fn after_summary(&mut self, refdata: &Refdata, context: &mut RuleContext<'_>) {
-        // A book that is delisted goes with no cancels.
-        if let Some(seq) = refdata.manifest.map(|it| it.seq) {
-            let LatestManifest { seq: known, is_pruned } =
-                self.manifest.get_or_insert(LatestManifest { seq, is_pruned: true });
-            let is_next = *is_pruned && seq == known.wrapping_add(1);
-            let missed_a_set = seq != *known && !is_next;
-            (*is_pruned, *known) = (*is_pruned && seq == *known, seq);
-            let set = if *is_pruned { None } else { refdata.set() };
-            *is_pruned |= set.is_some();
-            if missed_a_set || set.is_some() {
-                let kept = set.filter(|_| !missed_a_set).unwrap_or_default();
-                self.instruments
-                    .iter_mut()
-                    .filter(|it| !kept.contains(&it.id))
-                    .for_each(|it| it.forget_book(context));
-            }
-        }
+    pub fn after_summary(
+        &mut self,
+        it: ManifestSummary<'_>,
+        at: &At,
+        refdata: &Refdata,
+        context: &mut RuleContext<'_>,
+    ) {
+        context.tallies.held.get_or_insert_default();
+        let listings = self.listings.get_or_insert(Listings::new(it, at));
+        let delisting = listings.summary(it, at, refdata, context.run(at.role).from_ns);
+        self.delist(delisting, context);
+        self.listings.inspect(|it| it.confirm(context));
         if context.is_by_order() {
             self.rotation.judge(refdata, context);
         }
+    }
+
+    pub fn after_definition(&mut self, refdata: &Refdata, context: &mut RuleContext<'_>) {
+        let delisting = self.listings.as_mut().and_then(|it| it.prune(refdata));
+        self.delist(delisting, context);
+    }
+
+    fn delist(&mut self, delisting: Option<Delisting>, context: &mut RuleContext<'_>) {
+        let Some(delisting) = delisting else { return };
+        let others = self.instruments.iter_mut().filter(|it| !delisting.kept.contains(&it.id));
+        others.for_each(|it| it.end_listing(delisting.sent_ns, context));
+        delisting.excuse_held(context);
     }
 
     #[inline]
@@ -331,6 +332,8 @@ impl Depth {
         if context.is_by_order() && context.run(Snapshot).latest.is_some() {
             self.rotation.finish(refdata, context);
         }
+        self.listings.inspect(|it| it.finish(context));
+        context.tallies.held = None;
     }
 }
 

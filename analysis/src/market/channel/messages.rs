@@ -33,7 +33,12 @@ impl Channel {
                     if let Message::Malformed = message {
                         unread = Some(Refusal::MalformedMessage);
                     }
-                    self.message((message, payload), Place { arrival: it, index: index as u8 }, timing, to);
+                    self.message(
+                        (message, payload),
+                        Place { arrival: it, index: index as u8 },
+                        timing,
+                        to,
+                    );
                 }
             }
             Err(Undecodable::Magic) => unread = Some(Refusal::ForeignMagic),
@@ -202,14 +207,18 @@ impl Channel {
         let book = self.books.entry(id).or_default();
         let (was_certain, was_buffered) = (book.is_certain(), book.buffered());
         let outcome = match (message, delta) {
-            (_, Some((instrument_seq, delta))) => book.delta(instrument_seq, (it.seq, delta), is_building),
+            (_, Some((instrument_seq, delta))) => {
+                book.delta(instrument_seq, (it.seq, delta), is_building)
+            }
             (Message::Quote(m), _) => {
                 let side = |gone: u8, price, quantity, count| {
                     let is_there = m.flags() & gone == 0 && (price, quantity) != (0, 0);
                     is_there.then_some(Best { price, quantity, count: Some(count) })
                 };
-                let bid = side(Quote::BID_GONE, m.bid_price(), m.bid_quantity(), m.bid_source_count());
-                let ask = side(Quote::ASK_GONE, m.ask_price(), m.ask_quantity(), m.ask_source_count());
+                let bid =
+                    side(Quote::BID_GONE, m.bid_price(), m.bid_quantity(), m.bid_source_count());
+                let ask =
+                    side(Quote::ASK_GONE, m.ask_price(), m.ask_quantity(), m.ask_source_count());
                 book.quote([bid, ask], it);
                 Ok(())
             }
@@ -254,5 +263,4 @@ impl Channel {
         self.believed.sort_unstable();
         self.believed.dedup();
     }
-
 }

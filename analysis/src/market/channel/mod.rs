@@ -196,7 +196,11 @@ impl Channel {
     }
 
     /// Anything may have been missed since the latest mktdata datagram.
-    pub(super) fn lose_what_follows<L: Listener>(&mut self, why: Uncertainty, to: &mut Context<'_, L>) {
+    pub(super) fn lose_what_follows<L: Listener>(
+        &mut self,
+        why: Uncertainty,
+        to: &mut Context<'_, L>,
+    ) {
         let latest = self.latest.0;
         self.lose(why, (latest.seq.saturating_add(1), u64::MAX), latest, to);
     }
@@ -211,11 +215,18 @@ impl Channel {
 
     /// An anchor proves that its numbers were sent. They are awaited as a gap's are, and with no time
     /// not at all.
-    pub(super) fn lose_anchored<L: Listener>(&mut self, now_ns: Option<u64>, to: &mut Context<'_, L>) {
+    pub(super) fn lose_anchored<L: Listener>(
+        &mut self,
+        now_ns: Option<u64>,
+        to: &mut Context<'_, L>,
+    ) {
         let is_due = |it: &mut AwaitedAnchors| {
-            now_ns.is_none_or(|ns| ns.abs_diff(it.since_ns) > GAP_OPEN_NS && self.reorder.is_empty())
+            now_ns
+                .is_none_or(|ns| ns.abs_diff(it.since_ns) > GAP_OPEN_NS && self.reorder.is_empty())
         };
-        let Some(AwaitedAnchors { first, latest, .. }) = self.awaited.take_if(is_due) else { return };
+        let Some(AwaitedAnchors { first, latest, .. }) = self.awaited.take_if(is_due) else {
+            return;
+        };
         match now_ns {
             Some(now_ns) if first < self.next_seq => self.await_anchor(latest, now_ns),
             _ if first.max(latest) < self.next_seq || self.shares_counter => {}

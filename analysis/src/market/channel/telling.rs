@@ -60,7 +60,9 @@ impl Channel {
             Some(book) if book.is_certain() => Status::Ready,
             Some(book) if book.established => Status::Gap,
             _ if self.is_building(id) => Status::BuildingSnapshot,
-            Some(book) if book.uncertainty == Uncertainty::InstrumentReset => Status::AwaitingSnapshot,
+            Some(book) if book.uncertainty == Uncertainty::InstrumentReset => {
+                Status::AwaitingSnapshot
+            }
             _ => Status::Unknown,
         };
         let levels = book.map_or(0, |book| book.ladder.level_count() as u32);
@@ -88,7 +90,8 @@ impl Channel {
             return;
         }
         let Some(book) = self.books.get_mut(&id) else { return };
-        let (state, recv_ns) = ((book.top(), book.uncertainty, book.uncertain_since), self.latest.1);
+        let (state, recv_ns) =
+            ((book.top(), book.uncertainty, book.uncertain_since), self.latest.1);
         if book.listed.is_some_and(|(listed, ..)| listed == state) {
             return;
         }

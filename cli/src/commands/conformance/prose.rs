@@ -85,13 +85,18 @@ impl Judged {
             .iter()
             .filter(|(_, count)| *count > 0)
             .map(|(it, count)| format!("{count} {it}"));
-        match violated.len() as u64 {
-            0 => "No violation was found.".into(),
-            count => format!(
-                "The publisher broke {}: {}.",
-                counted(count, "rule"),
-                counts.collect::<Vec<_>>().join(", ")
-            ),
+        let suspected = self.total().suspected;
+        let suspicions = counted(suspected, "suspicion");
+        let broken = format!(
+            "The publisher broke {}: {}.",
+            counted(violated.len() as u64, "rule"),
+            counts.collect::<Vec<_>>().join(", ")
+        );
+        match (violated.len(), suspected) {
+            (0, 0) => "No violation was found.".into(),
+            (0, _) => format!("{suspicions} could not be confirmed, and no violation was proved."),
+            (_, 0) => broken,
+            _ => format!("{broken} {suspicions} could not be confirmed."),
         }
     }
 
