@@ -231,8 +231,9 @@ pub(super) struct HeldBreach {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Tallies {
     pub by_role: [RuleCounts; 3],
-    /// Set while summaries come, which can tell of a new listing.
-    pub held: Option<Vec<HeldBreach>>,
+    held: Vec<HeldBreach>,
+    /// The send time of the latest summary, in any era.
+    pub summary_ns: Option<u64>,
 }
 
 impl Tallies {
@@ -286,26 +287,26 @@ impl Tallies {
     #[inline(never)]
     pub fn record(&mut self, rule: Rule, at: &At, outcome: Outcome, what: impl FnOnce() -> Breach) {
         let is_breach = matches!(outcome, Outcome::Violation | Outcome::Suspected);
-        match self.held.as_mut().filter(|_| is_breach && rule.assumes_one_listing()) {
-            None => self.count(rule, at, outcome, what),
-            Some(held) if held.len() == HELD_MAX => self.count(rule, at, Outcome::Suspected, what),
-            Some(held) => {
-                let (breach, at, sent_by_ns) = (what(), *at, None);
-                let instrument_id = breach.0.unwrap_or_default();
-                held.push(HeldBreach { instrument_id, outcome, sent_by_ns, rule, at, breach });
-            }
+        if !(is_breach && rule.assumes_one_listing()) {
+            self.count(rule, at, outcome, what);
+        } else if self.held.len() == HELD_MAX {
+            self.count(rule, at, Outcome::Suspected, what);
+        } else {
+            let (breach, at, sent_by_ns) = (what(), *at, None);
+            let instrument_id = breach.0.unwrap_or_default();
+            self.held.push(HeldBreach { instrument_id, outcome, sent_by_ns, rule, at, breach });
         }
     }
 
     /// Counts each held breach for which `decide` gives an outcome.
     pub fn release(&mut self, mut decide: impl FnMut(&mut HeldBreach) -> Option<Outcome>) {
-        let Some(mut held) = self.held.take() else { return };
+        let mut held = std::mem::take(&mut self.held);
         held.retain_mut(|it| {
             let counted =
                 decide(it).map(|own| self.count(it.rule, &it.at, own, || it.breach.clone()));
             counted.is_none()
         });
-        self.held = Some(held);
+        self.held = held;
     }
 
     fn count(&mut self, rule: Rule, at: &At, outcome: Outcome, what: impl FnOnce() -> Breach) {

@@ -67,6 +67,10 @@ pub struct Book {
 }
 
 impl Book {
+    pub(super) fn listed_at(floor_ns: u64) -> Self {
+        Self { floor_ns, ..Default::default() }
+    }
+
     pub fn is_certain(&self) -> bool {
         self.uncertainty == Uncertainty::None
     }

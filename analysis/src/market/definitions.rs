@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::arrival::Arrival;
 
+const RECOMMENDED_CADENCE_NS: u64 = dz_wire::SECOND;
+
 /// What a definition says that prices depend on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Statement {
@@ -35,6 +37,8 @@ struct Standing {
     gaps: u64,
     /// The send time of the manifest that left it out.
     delisted_ns: Option<u64>,
+    /// The latest send time at which it may have been left out.
+    omitted_ns: u64,
     /// What was sent before this time is under `replaced`, if that is known.
     from_ns: u64,
     replaced: Option<Box<Statement>>,
@@ -79,12 +83,20 @@ struct Manifest {
     is_complete: bool,
 }
 
+impl Manifest {
+    fn omitted(&self) -> Omitted {
+        Omitted { manifest_seq: self.seq, sent_ns: self.first_ns, relisted_ns: self.first_ns }
+    }
+}
+
 /// The books that were built by `sent_ns` and are not of the instruments that the manifest
 /// `manifest_seq` or a later one is known to list.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Omitted {
     pub manifest_seq: u16,
     pub sent_ns: u64,
+    /// From this send time, one may have been listed again.
+    pub relisted_ns: u64,
 }
 
 /// What a definition means for its instrument.
@@ -117,15 +129,42 @@ pub(super) struct Definitions {
     /// An earlier manifest may have delisted these, and they could be listed again unnoticed.
     #[serde(default)]
     unaccounted: Option<Omitted>,
+    #[serde(default)]
+    summaries: Option<Summaries>,
+    /// As a statement's, for the instruments that have none.
+    #[serde(default)]
+    omitted_ns: u64,
+}
+
+/// When the publisher sends its summaries.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Summaries {
+    latest_ns: u64,
+    /// The channel's count of refdata gaps then.
+    gaps: u64,
+    /// The longest time between two with none missed, or 0.
+    cadence_ns: u64,
 }
 
 impl Definitions {
     pub fn next_era(&self) -> Self {
-        Self { is_own: self.is_own, ..Default::default() }
+        let summaries = self.summaries.map(|it| Summaries { gaps: u64::MAX, ..it });
+        Self { is_own: self.is_own, summaries, ..Default::default() }
     }
 
     pub fn lose(&mut self) {
         self.gaps += 1;
+    }
+
+    /// What is sent after this time has overtaken a summary that is lost or late, and that may have
+    /// changed the manifest.
+    #[inline]
+    pub fn overdue_ns(&self) -> u64 {
+        self.summaries.map_or(u64::MAX, |it| {
+            let cadence_ns =
+                if it.cadence_ns == 0 { RECOMMENDED_CADENCE_NS } else { it.cadence_ns };
+            it.latest_ns.saturating_add(cadence_ns.saturating_mul(2))
+        })
     }
 
     pub fn manifest_seq(&self) -> Option<u16> {
@@ -137,16 +176,43 @@ impl Definitions {
     #[inline]
     pub fn look_up(&self, id: u32, send_ns: u64) -> Lookup<'_> {
         let Some(it) = self.by_id.get(&id) else { return Lookup::default() };
-        let Standing { manifest_seq, gaps, delisted_ns, from_ns, ref replaced } = it.standing;
+        let Standing { manifest_seq, gaps, delisted_ns, from_ns, ref replaced, .. } = it.standing;
         if send_ns < from_ns {
-            return Lookup { statement: replaced.as_deref(), is_final: true };
+            let statement = replaced.as_deref().filter(|it| it.standing.from_ns <= send_ns);
+            return Lookup { statement, is_final: true };
         }
         let is_final = self.manifest.as_ref().is_none_or(|now| {
             now.seq == manifest_seq
-                || (send_ns < now.first_ns && now.seq == manifest_seq.wrapping_add(1))
+                || (send_ns < now.first_ns
+                    && gaps == self.gaps
+                    && now.seq == manifest_seq.wrapping_add(1))
         });
         let is_believed = is_final || (gaps == self.gaps && delisted_ns.is_none());
         Lookup { statement: is_believed.then_some(it), is_final }
+    }
+
+    /// The Manifest Seq that what was sent at `send_ns` is under, or one after it.
+    pub fn manifest_seq_at(&self, send_ns: u64) -> Option<u16> {
+        let is_earlier = |it: &Manifest| send_ns < it.first_ns && self.first_seq != Some(it.seq);
+        self.manifest.map(|it| it.seq.wrapping_sub(is_earlier(&it).into()))
+    }
+
+    /// Keeps `omitted` for the instruments whose first messages are yet to come.
+    pub fn remember(&mut self, omitted: Omitted) {
+        self.omitted_ns = self.omitted_ns.max(omitted.sent_ns);
+        for Statement { standing, .. } in self.by_id.values_mut() {
+            if is_later_manifest(omitted.manifest_seq, standing.manifest_seq) {
+                standing.omitted_ns = standing.omitted_ns.max(omitted.sent_ns);
+            }
+        }
+    }
+
+    /// What was sent of this instrument before this time may be another listing's.
+    pub fn listed_ns(&self, id: u32) -> u64 {
+        let own = self.by_id.get(&id).map(|it| &it.standing);
+        own.map_or(self.omitted_ns, |it| {
+            it.omitted_ns.max(it.replaced.as_ref().map_or(0, |_| it.from_ns))
+        })
     }
 
     /// Whether `omitted` may be true of this instrument.
@@ -181,13 +247,13 @@ impl Definitions {
         }
         if seq != old.seq.wrapping_add(1) {
             (self.manifest, self.unaccounted) = (Some(new), None);
-            return Some(Omitted { manifest_seq: seq, sent_ns });
+            return Some(Omitted { manifest_seq: seq, sent_ns, relisted_ns: 0 });
         }
         let (previous_count, previous_was_complete) = (old.count, old.is_complete);
         self.manifest = Some(Manifest { previous_count, previous_was_complete, ..new });
         let only_added = old.previous_count.is_some() && old.count > old.previous_count;
         if !old.is_complete && !only_added {
-            self.unaccounted = Some(Omitted { manifest_seq: old.seq, sent_ns: old.first_ns });
+            self.unaccounted = Some(old.omitted());
         }
         let only_removes = count.is_some() && count < old.count;
         self.unaccounted.take_if(|_| !only_removes)
@@ -195,6 +261,12 @@ impl Definitions {
 
     pub fn summary(&mut self, it: ManifestSummary<'_>, sent_ns: u64) -> Option<Omitted> {
         self.is_own |= it.instrument_count() > 0;
+        let cadence_ns = self.summaries.map_or(0, |it| {
+            let apart_ns =
+                if it.gaps == self.gaps { sent_ns.saturating_sub(it.latest_ns) } else { 0 };
+            it.cadence_ns.max(apart_ns)
+        });
+        self.summaries = Some(Summaries { latest_ns: sent_ns, gaps: self.gaps, cadence_ns });
         let count = (it.valid() != 0).then(|| it.instrument_count())?;
         self.declared_count = Some(count);
         self.advance(it.manifest_seq(), Some(count), sent_ns)
@@ -208,7 +280,7 @@ impl Definitions {
         manifest.is_complete = true;
         let others = self.by_id.values_mut().filter(|it| it.standing.manifest_seq != manifest.seq);
         others.for_each(|it| _ = it.standing.delisted_ns.get_or_insert(manifest.first_ns));
-        Some(Omitted { manifest_seq: manifest.seq, sent_ns: manifest.first_ns })
+        Some(manifest.omitted())
     }
 
     /// Call [`Self::advance`] first.
@@ -236,6 +308,10 @@ impl Definitions {
             (known.last_seen_ns, known.unlisted) = (known.last_seen_ns.max(arrival.recv_ns), true);
             let standing = &mut known.standing;
             defined.is_unbroken = standing.gaps == gaps && delisted_ns.is_none();
+            if standing.gaps != gaps && manifest.seq.wrapping_sub(standing.manifest_seq) > 1 {
+                (standing.from_ns, standing.replaced) =
+                    (delisted_ns.unwrap_or(manifest.first_ns), None);
+            }
             (standing.manifest_seq, standing.gaps, standing.delisted_ns) =
                 (manifest.seq, gaps, None);
             return defined;
@@ -251,14 +327,22 @@ impl Definitions {
             first: *arrival,
             last_seen_ns: arrival.recv_ns,
             unlisted: true,
-            standing: Standing { manifest_seq: manifest.seq, gaps, ..Default::default() },
+            standing: Standing {
+                manifest_seq: manifest.seq,
+                gaps,
+                omitted_ns: self.omitted_ns,
+                ..Default::default()
+            },
         };
+        if self.first_seq != Some(manifest.seq) && !manifest.previous_was_complete {
+            new.standing.from_ns = manifest.first_ns;
+        }
         if let Some(mut old) = self.by_id.remove(&id) {
             let changed_ns = if is_repeat { arrival.send_ns } else { manifest.first_ns };
             let is_next = manifest.seq.wrapping_sub(old.standing.manifest_seq) <= 1;
             let from_ns = delisted_ns.unwrap_or(changed_ns);
             defined.book_ends_ns = (!new.has_same_book(&old)).then_some(from_ns);
-            old.standing = Standing::default();
+            (old.standing.replaced, new.standing.omitted_ns) = (None, old.standing.omitted_ns);
             defined.unlisted = old.unlisted.then(|| old.clone());
             new.standing.from_ns = from_ns;
             new.standing.replaced = (is_next || delisted_ns.is_some()).then(|| old.into());

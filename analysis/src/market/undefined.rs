@@ -51,8 +51,11 @@ impl Undefined {
         self.len
     }
 
-    pub fn has_given_up_on(&self, id: u32) -> bool {
-        self.by_id.get(&id).is_some_and(Vec::is_empty)
+    /// Whether something of this instrument should wait, given whether its definition is in doubt.
+    #[inline]
+    pub fn holds_back(&self, id: u32, is_in_doubt: bool) -> bool {
+        (is_in_doubt || self.len > 0)
+            && self.by_id.get(&id).map_or(is_in_doubt, |it| !it.is_empty())
     }
 
     pub fn add(&mut self, id: u32, it: Waiting) {
@@ -60,17 +63,28 @@ impl Undefined {
         self.len += 1;
     }
 
-    /// Its definition has come.
-    pub fn remove(&mut self, id: u32) -> Vec<Waiting> {
-        let all = self.by_id.remove(&id).unwrap_or_default();
-        self.len -= all.len();
-        all
+    /// Removes the first ones, whose definition `is_known`.
+    pub fn remove(&mut self, id: u32, is_known: impl Fn(&Arrival) -> bool) -> Vec<Waiting> {
+        let mut known = self.by_id.remove(&id).unwrap_or_default();
+        let count = known.iter().take_while(|it| is_known(&it.arrival)).count();
+        let later = if count == 0 { std::mem::take(&mut known) } else { known.split_off(count) };
+        self.by_id.extend((!later.is_empty()).then_some((id, later)));
+        self.len -= known.len();
+        known
     }
 
     pub fn give_up_on(&mut self, id: u32) -> Vec<Waiting> {
-        let all = self.remove(id);
+        let all = self.remove(id, |_| true);
         self.by_id.insert(id, Vec::new());
         all
+    }
+
+    /// What was sent from `sent_ns` on had overtaken the news of this manifest.
+    pub fn move_to(&mut self, manifest_seq: Option<u16>, sent_ns: u64) {
+        for all in self.by_id.values_mut() {
+            let later = all.iter_mut().rev().take_while(|it| it.arrival.send_ns >= sent_ns);
+            later.for_each(|it| it.manifest_seq = manifest_seq);
+        }
     }
 
     /// Each instrument that something waits for, and whether that has been for too long by `now_ns`.
@@ -81,13 +95,13 @@ impl Undefined {
         awaited.filter_map(|(id, all)| Some((*id, is_overdue(all.first()?)))).collect()
     }
 
-    /// The book that was built by `sent_ns` may have been another listing's.
-    pub fn doubt_tops(&mut self, id: u32, sent_ns: u64) {
+    /// The book that was built by `sent_ns` may be another listing's from `relisted_ns`.
+    pub fn doubt_tops(&mut self, id: u32, sent_ns: u64, relisted_ns: u64) {
         for it in self.by_id.get_mut(&id).into_iter().flatten() {
             if let Telling::Top { state: (_, why @ Uncertainty::None, _), based_ns, .. } =
                 &mut it.telling
                 && *based_ns <= sent_ns
-                && sent_ns <= it.arrival.send_ns
+                && relisted_ns <= it.arrival.send_ns
             {
                 *why = Uncertainty::Unconfirmed;
             }

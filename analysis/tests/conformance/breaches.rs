@@ -15,8 +15,13 @@ use crate::script::{A, B, C, MILLISECOND, Script};
 use crate::{judge_in_objects, judge_whole};
 
 /// They count something, and cannot be violated.
-const TALLIES: [Rule; 4] =
-    [Rule::UnknownType, Rule::RepeatSnapshot, Rule::SourceCount, Rule::MethodRange];
+const TALLIES: [Rule; 5] = [
+    Rule::SchemaSuperseded,
+    Rule::UnknownType,
+    Rule::RepeatSnapshot,
+    Rule::SourceCount,
+    Rule::MethodRange,
+];
 const NEGATIVE: [u8; 8] = (-1_i64).to_le_bytes();
 
 /// A rule that nothing can break without breaking this one too.
@@ -29,6 +34,29 @@ fn implied(rule: Rule) -> Option<Rule> {
         Rule::QuoteLength | Rule::MidpointLength => Some(Rule::MessageLength),
         _ => None,
     }
+}
+
+fn only_schema(rule: Rule) -> Option<u8> {
+    use Rule::*;
+    match rule {
+        DefaultMethod => Some(1),
+        SchemaSuperseded | MethodStated | WindowFields | EmptyWindow | TradeMethodFlags
+        | MidpointSource => Some(3),
+        _ => rule.spec().id.starts_with("STRIKE.").then_some(3),
+    }
+}
+
+/// Lists the third instrument, which has a strike.
+fn list_strike(it: &mut Script, flags: u8) -> &mut Script {
+    it.listed.push(C);
+    it.bump().summary().strike(C, flags)
+}
+
+/// A VWAP over a second, with no volume.
+fn empty_window(it: &mut Script) -> &mut Script {
+    let body = &mut it.midpoint(A, 5).sent.last_mut().unwrap().body;
+    (body[11], body[37]) = (8, 4);
+    it
 }
 
 struct Either {
@@ -55,8 +83,7 @@ fn check(rule: Rule, feed: Feed, play: fn(&mut Script, Either)) {
         vec![feed]
     };
     for (feed, schema) in feeds.into_iter().flat_map(|feed| [(feed, 1), (feed, 3)]) {
-        // Only the first midpoint schema has a default method.
-        if (rule, schema) == (Rule::DefaultMethod, 3) {
+        if only_schema(rule).is_some_and(|own| own != schema) {
             continue;
         }
         let [sound, broken] = [false, true].map(|is_broken| {
@@ -114,6 +141,10 @@ macro_rules! cases {
 /// Each of `count` turns takes `millis`, and ends with a summary.
 fn turns(it: &mut Script, count: usize, millis: u64, turn: fn(&mut Script) -> &mut Script) {
     (0..count).for_each(|_| _ = turn(it.wait(millis)).summary());
+}
+
+fn turns_saying(it: &mut Script, valid: u8) {
+    (0..3).for_each(|_| _ = it.summary_of(valid, 5, 2).define(A).wait(900).quote(A));
 }
 
 fn unknown(it: &mut Script, type_id: u8) -> &mut Script {
@@ -239,11 +270,25 @@ cases! { it, either;
     TradeFields on Tob: it.trade(A, 1).put(11, [8]);
 
     MidpointLength on Mid: it.midpoint(A, 1).shorten();
-    MethodRange on Mid: it.midpoint(A, either.of(4, 5));
+    MethodRange on Mid: it.midpoint(A, either.of(4, 6));
     QualityFlags on Mid: it.midpoint(A, 1).put(11, [0x10]);
     ComputeTime on Mid: it.midpoint(A, 1).put(20, [4]);
     DefaultMethod on Mid: it.midpoint(either.of(A, B), 0);
     MidpointBound on Mid: it.midpoint(A, 1).put(28, NEGATIVE);
+
+    MethodStated on Mid: it.midpoint(A, either.of(1, 0));
+    WindowFields on Mid: empty_window(it).put(37, [0]).midpoint(A, 1).put(40, [1]);
+    EmptyWindow on Mid: empty_window(it).put(11, [0]);
+    TradeMethodFlags on Mid: it.midpoint(A, 4).put(11, [2]);
+    MidpointSource on Mid: it.midpoint(A, 1).put(8, [2]);
+
+    SchemaSuperseded on Mid: it.heartbeat().spoil(0, |it| it.header.schema_version = 1);
+    ServesWhileInvalid on Tob: turns_saying(it.new_era(), either.of(1, 0));
+    StrikeFollows on Tob: list_strike(it, 1).put(134, [B as u8]);
+    StrikeFields on Mbp: list_strike(it, 0).put(158, [1]);
+    StrikeNotEmpty on Tob: list_strike(it, 0b0111).put(150, [5]);
+    StrikePresence on Mbp: list_strike(it, 0).strike(C, 1).if_broken(|it| _ = it.define(C));
+    StrikeStaysFixed on Tob: list_strike(it, 1).strike(C, either.of(4, 0));
 
     SnapshotFlag on Mbp: it.add(A, 2).put(2, [1]);
     LevelDensity on Mbp: skip_counter(it);
@@ -322,4 +367,31 @@ fn snapshots_that_lag_far_behind_their_deltas_are_audited_after_the_first() {
     }
     let totals = judge_whole(&it.arrivals(), &Options::default());
     assert_eq!((totals.of(Rule::LevelsAudit).pass, totals.examples), (2, vec![]));
+}
+
+#[test]
+fn a_wrong_counter_in_a_market_by_price_snapshot_is_a_violation() {
+    let mut it = Script::new(Mbp, 3, true);
+    it.add(A, 2).snapshot(A).put_back(3, 24, [0]).heartbeat();
+    let totals = judge_whole(&it.arrivals(), &Options::default());
+    assert_eq!(totals.violations(), [(Rule::LevelsAudit, 1)].into());
+}
+
+#[test]
+fn lost_heartbeats_do_not_hide_a_book_that_keeps_differing() {
+    for (feed, rule) in [(Mbo, Rule::OrdersAudit), (Mbp, Rule::LevelsAudit)] {
+        // A snapshot that is anchored in a gap may be that of a reset there.
+        for is_anchored_in_gap in [false, true] {
+            let mut it = Script::new(feed, 3, false);
+            for key in 10..16 {
+                it.book(A).resting.insert(key, 9);
+                it.heartbeat().sent.pop();
+                (!is_anchored_in_gap).then(|| it.heartbeat());
+                it.snapshot(A).heartbeat().summary();
+            }
+            let counts = judge_whole(&it.arrivals(), &Options::default()).of(rule);
+            let expected = if is_anchored_in_gap { (0, 5) } else { (5, 1) };
+            assert_eq!((counts.violation, counts.suspected), expected, "{feed}");
+        }
+    }
 }

@@ -9,12 +9,12 @@ use crate::script::{A, B, MILLISECOND, Script};
 use crate::{Arrival, Totals, judge_in_objects, judge_whole};
 
 /// `SCENARIOS` runs more.
-fn seeds() -> std::ops::Range<u64> {
+pub fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("SCENARIOS").map_or(600, |it| it.parse().unwrap())
 }
 
 /// A start and an end anywhere, and loss, copies and delays at rates of their own.
-fn mistreat(sent: &[Arrival], rng: &mut Rng) -> Vec<Arrival> {
+pub fn mistreat(sent: &[Arrival], rng: &mut Rng) -> Vec<Arrival> {
     let start = if rng.bool() { 0 } else { rng.usize(..sent.len() / 2) };
     let [loss, burst, copy, delay] =
         [(); 4].map(|()| rng.choice([0.0, 0.0, 0.003, 0.02, 0.2]).unwrap());
@@ -43,6 +43,19 @@ fn survives(feed_of: fn(&mut Rng) -> (Vec<Arrival>, Options)) -> Totals {
         let rng = &mut Rng::with_seed(seed);
         let (sent, options) = feed_of(rng);
         let arrivals = mistreat(&sent, rng);
+        if std::env::var("DUMP") == Ok(seed.to_string()) {
+            for it in arrivals.iter().filter(|it| it.role == dz_wire::PortRole::Mktdata) {
+                let h = dz_wire::Header::new(&it.payload).unwrap();
+                print!(
+                    "{}.{}@{}/{} ",
+                    h.reset_count(),
+                    h.sequence(),
+                    h.send_ns() % 100000000000 / 1000000,
+                    it.recv_ns % 100000000000 / 1000000
+                );
+            }
+            println!("END");
+        }
         let in_objects = judge_in_objects(&arrivals, &options, || rng.usize(..arrivals.len()) < 4);
         for totals in [judge_whole(&arrivals, &options), in_objects] {
             failures.extend(totals.examples.first().map(|it| format!("seed {seed}: {it}")));
@@ -86,13 +99,13 @@ fn a_busy_venue_is_never_blamed() {
 }
 
 /// One event on one listed instrument.
-fn trade(it: &mut Script, key: u64, rng: &mut Rng) {
+pub fn trade(it: &mut Script, key: u64, rng: &mut Rng) {
     let id = *rng.choice(&it.listed).unwrap();
     let resting = rng.choice(it.book(id).resting.clone());
     match (it.feed, rng.u8(..12), resting) {
         (Feed::TopOfBook, 0, _) => it.trade(id, key),
         (Feed::TopOfBook, ..) => it.quote(id),
-        (Feed::Midpoint, ..) => it.midpoint(id, u8::from(id != A)),
+        (Feed::Midpoint, ..) => it.midpoint(id, u8::from(id != A || it.schema == 3)),
         (Feed::OrderIntent | Feed::PerpStats, ..) => it.heartbeat(),
         (_, 0, _) => it.batch(key as u32),
         (Feed::MarketByPrice, 1, _) => it.clear_bids(id),

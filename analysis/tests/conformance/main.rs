@@ -1,5 +1,6 @@
-//! The judge, against publishers that keep to the spec and publishers that do not.
+//! The judge and the books, against publishers that keep to the spec and publishers that do not.
 
+mod books;
 mod breaches;
 mod conformant;
 mod script;

@@ -42,15 +42,17 @@ pub struct Script {
     pub listed: Vec<u32>,
     pub step_ns: u64,
     pub now_ns: u64,
+    /// Of prices, for the instruments whose are not 0.
+    pub exponents: BTreeMap<u32, i8>,
     reset_count: u8,
     books: BTreeMap<u32, Book>,
 }
 
-fn side(key: u64) -> u8 {
+pub fn side(key: u64) -> u8 {
     u8::from(key.is_multiple_of(2))
 }
 
-fn price(key: u64) -> i64 {
+pub fn price(key: u64) -> i64 {
     100_000 + key as i64 * [-1, 1][usize::from(side(key))]
 }
 
@@ -70,6 +72,7 @@ impl Script {
             listed,
             step_ns,
             now_ns,
+            exponents: BTreeMap::new(),
             reset_count,
             books,
         };
@@ -210,13 +213,28 @@ impl Script {
 
     pub fn define_under(&mut self, id: u32, tag: u16) -> &mut Self {
         let (layout, is_a) = (DefinitionLayout::of(self.feed, self.schema), u8::from(id == A));
+        let exponent = self.exponents.get(&id).copied().unwrap_or(0);
+        let has_source = self.schema == 3;
         self.send(Refdata, |out| {
             layout
-                .encode(out, id, "SYN", (0, 0))
+                .encode(out, id, "SYN", (exponent, 0))
                 .manifest_seq(tag)
                 .price_bound(2 * is_a)
                 .default_method(is_a);
+            out[8] |= u8::from(has_source);
         })
+    }
+
+    /// A definition, and after it a strike with these flags. Its bounds are 5 and 6, if it has them.
+    pub fn strike(&mut self, id: u32, flags: u8) -> &mut Self {
+        let sent = self.define(id).sent.last_mut().unwrap();
+        let bound = |bit: u8, value| if flags & bit == 0 { 0 } else { value };
+        let mut it = StrikeInterval::encode(&mut sent.body);
+        it.instrument_id(id).source_id(1).bound_flags(flags);
+        it.lower_bound(bound(1, 5)).upper_bound(bound(4, 6));
+        sent.header.message_count += 1;
+        sent.header.declared_len += StrikeInterval::LEN as u16;
+        self
     }
 
     pub fn quote(&mut self, id: u32) -> &mut Self {
@@ -345,7 +363,16 @@ impl Script {
         (id, self.next[0] - 1, self.book(id).clone())
     }
 
-    pub fn send_snapshot(&mut self, (id, anchor, book): (u32, u64, Book)) -> &mut Self {
+    pub fn send_snapshot(&mut self, taken: (u32, u64, Book)) -> &mut Self {
+        self.send_snapshot_amid(taken, |_| {})
+    }
+
+    /// Does `meanwhile` before each of its records.
+    pub fn send_snapshot_amid(
+        &mut self,
+        (id, anchor, book): (u32, u64, Book),
+        mut meanwhile: impl FnMut(&mut Self),
+    ) -> &mut Self {
         let (Book { counter, snapshots, resting }, by_price) =
             (book, self.feed == Feed::MarketByPrice);
         let begin = |mut it: Encoder<'_, SnapshotBegin<'static>>| {
@@ -360,6 +387,7 @@ impl Script {
             }
         });
         for (key, quantity) in resting {
+            meanwhile(self);
             let (side, price) = (side(key), price(key));
             self.send(Snapshot, |out| match by_price {
                 true => {

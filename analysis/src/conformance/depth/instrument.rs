@@ -43,8 +43,10 @@ pub(super) struct Instrument {
     /// The snapshot port's number when a snapshot last became the book, unless one has been passed
     /// over since.
     based_at: Option<u64>,
-    /// It may have been delisted at this send time, and no later deltas have passed an audit.
-    delisted_ns: Option<u64>,
+    /// It may have been delisted at this send time, so no earlier snapshot describes the book.
+    floor_ns: u64,
+    /// No delta has been sent since then, and a new listing may count from the start.
+    may_restart: bool,
 }
 
 /// How far `new` is after `old`, on a counter that may wrap.
@@ -54,8 +56,8 @@ fn step(old: u32, new: u32) -> i32 {
 }
 
 impl Instrument {
-    pub fn new(id: u32) -> Self {
-        Self { id, ..Default::default() }
+    pub fn new(id: u32, floor_ns: u64) -> Self {
+        Self { id, floor_ns, ..Default::default() }
     }
 
     pub fn journalled(&self) -> usize {
@@ -101,6 +103,7 @@ impl Instrument {
         } else if !self.judge_counter(&entry, at, context) {
             return;
         }
+        self.may_restart &= at.send_ns < self.floor_ns;
         self.journal.push_back(entry);
     }
 
@@ -177,12 +180,11 @@ impl Instrument {
 
     pub fn end_listing(&mut self, sent_ns: u64, context: &mut RuleContext<'_>) {
         self.forget_book(context);
-        self.delisted_ns = Some(sent_ns);
+        (self.floor_ns, self.may_restart) = (sent_ns, true);
     }
 
-    /// A new listing may count from the start.
     fn relisting(&self) -> Option<Doubt> {
-        self.delisted_ns.map(|_| Doubt::Transition)
+        self.may_restart.then_some(Doubt::Transition)
     }
 
     /// Moves the book on by the journal's first `count` deltas.
@@ -244,7 +246,7 @@ impl Instrument {
                     Rule::SnapshotIdOrder,
                     at,
                     step(last_id, snapshot_id) > 0,
-                    lost.or(self.relisting()),
+                    lost,
                     || breach(id, format_args!("more than {last_id}"), snapshot_id),
                 );
             }
@@ -267,7 +269,7 @@ impl Instrument {
         self.recovery.take_if(|it| it.snapshot(&group, context));
         let based_at = self.based_at.take();
         let doubt = match anchor {
-            _ if Some(group.begin.send_ns) < self.delisted_ns => Some(Doubt::Transition),
+            _ if group.begin.send_ns < self.floor_ns => Some(Doubt::Transition),
             Outcome::Unverifiable(why) => Some(why),
             _ if anchor == Outcome::Violation || group.anchor < self.floor => {
                 Some(Doubt::Superseded)
@@ -364,9 +366,6 @@ impl Instrument {
             _ => Outcome::Violation,
         };
         self.mismatches = if difference.is_some() { self.mismatches.saturating_add(1) } else { 0 };
-        self.delisted_ns.take_if(|_| {
-            outcome == Outcome::Pass && self.settled.is_some_and(|it| Some(it.seq) >= whole_from)
-        });
         context.tallies.record(rule, &at, outcome, || {
             let (expected, found) = difference.unwrap_or_default();
             breach(id, format_args!("{expected}, from the deltas"), found)

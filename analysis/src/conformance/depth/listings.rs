@@ -14,6 +14,9 @@ use crate::conformance::context::RuleContext;
 use crate::conformance::refdata::Refdata;
 use crate::conformance::tally::{At, Doubt, Outcome};
 
+/// With fewer intervals than this, the cadence is taken to be at least the recommended one.
+const INTERVALS_MIN: u32 = 8;
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Listings {
     manifest_seq: u16,
@@ -22,8 +25,9 @@ pub(super) struct Listings {
     /// The send times of its first summary and of its latest.
     first_ns: u64,
     latest_ns: u64,
-    /// The longest time between two summaries with none missed.
-    cadence_ns: Option<u64>,
+    /// The longest time between two summaries with none missed, and how many such there have been.
+    cadence_ns: u64,
+    intervals: u32,
 }
 
 /// Every instrument but these may have been delisted by `sent_ns`.
@@ -41,7 +45,14 @@ fn market_ns(context: &RuleContext<'_>) -> u64 {
 impl Listings {
     pub fn new(it: ManifestSummary<'_>, at: &At) -> Self {
         let (manifest_seq, first_ns) = (it.manifest_seq(), at.send_ns);
-        Self { manifest_seq, is_pruned: false, first_ns, latest_ns: first_ns, cadence_ns: None }
+        Self {
+            manifest_seq,
+            is_pruned: false,
+            first_ns,
+            latest_ns: first_ns,
+            cadence_ns: 0,
+            intervals: 0,
+        }
     }
 
     pub fn summary(
@@ -53,7 +64,8 @@ impl Listings {
     ) -> Option<Delisting> {
         let earlier_ns = std::mem::replace(&mut self.latest_ns, at.send_ns);
         if unbroken_from_ns <= earlier_ns && earlier_ns < at.send_ns {
-            self.cadence_ns = self.cadence_ns.max(Some(at.send_ns - earlier_ns));
+            self.cadence_ns = self.cadence_ns.max(at.send_ns - earlier_ns);
+            self.intervals = self.intervals.saturating_add(1);
         }
         let step = it.manifest_seq().wrapping_sub(self.manifest_seq);
         let missed_a_set = step > 1 || (step == 1 && !self.is_pruned);
@@ -79,17 +91,22 @@ impl Listings {
     /// Counts the held breaches that were sent before the latest summary.
     pub fn confirm(&self, context: &mut RuleContext<'_>) {
         let market_ns = market_ns(context);
+        context.tallies.summary_ns = Some(self.latest_ns);
         context.tallies.release(|it| {
             (*it.sent_by_ns.get_or_insert(market_ns) <= self.latest_ns).then_some(it.outcome)
         });
     }
 
     /// The era or the input has ended. If a summary is overdue, it may have told of a new listing.
-    pub fn finish(&self, context: &mut RuleContext<'_>) {
-        let (market_ns, cadence_ns) =
-            (market_ns(context), self.cadence_ns.unwrap_or(0).max(SECOND));
+    pub fn finish(own: Option<Self>, context: &mut RuleContext<'_>) {
+        let cadence_ns = match own {
+            Some(it) if it.intervals >= INTERVALS_MIN => it.cadence_ns,
+            _ => own.map_or(0, |it| it.cadence_ns).max(SECOND),
+        };
+        let (market_ns, summary_ns) = (market_ns(context), context.tallies.summary_ns);
         context.tallies.release(|it| {
-            let since_ns = it.sent_by_ns.unwrap_or(market_ns).saturating_sub(self.latest_ns);
+            let since_ns =
+                it.sent_by_ns.unwrap_or(market_ns).saturating_sub(summary_ns.unwrap_or(u64::MAX));
             Some(if since_ns / 2 > cadence_ns { Outcome::Suspected } else { it.outcome })
         });
     }

@@ -59,6 +59,10 @@ pub(super) struct Depth {
     /// How many batches have closed, and the latest one's id and datagram.
     batches: (u32, Option<(u32, u64)>),
     listings: Option<Listings>,
+    /// When the first snapshot was sent.
+    first_ns: Option<u64>,
+    /// For the instruments that are yet to be seen: when any may last have been delisted.
+    floor_ns: u64,
 }
 
 impl RuleContext<'_> {
@@ -89,7 +93,7 @@ impl Depth {
     fn admit(&mut self, id: u32) -> Option<usize> {
         let index = Some(self.instruments.len()).filter(|it| *it < INSTRUMENTS_MAX)?;
         self.index.insert(id, index);
-        self.instruments.push(Instrument::new(id));
+        self.instruments.push(Instrument::new(id, self.floor_ns));
         Some(index)
     }
 
@@ -159,6 +163,7 @@ impl Depth {
                 }
             }
             Message::SnapshotBegin(it, depth) => {
+                self.first_ns.get_or_insert(at.send_ns);
                 let depth_bound = depth.map_or(0, |it| it.depth_bound());
                 let interrupted = self.groups.begin(it, depth_bound, at, context);
                 interrupted.into_iter().for_each(|group| self.queue(group));
@@ -246,7 +251,11 @@ impl Depth {
         refdata: &Refdata,
         context: &mut RuleContext<'_>,
     ) {
-        context.tallies.held.get_or_insert_default();
+        // Earlier summaries were lost, over more time than a recording's start explains.
+        let has_waited = self.first_ns.is_some_and(|ns| at.send_ns.saturating_sub(ns) > 2 * SECOND);
+        if self.listings.is_none() && has_waited && context.run(at.role).from > 0 {
+            self.delist(Some(Delisting { kept: Default::default(), sent_ns: at.send_ns }), context);
+        }
         let listings = self.listings.get_or_insert(Listings::new(it, at));
         let delisting = listings.summary(it, at, refdata, context.run(at.role).from_ns);
         self.delist(delisting, context);
@@ -263,6 +272,7 @@ impl Depth {
 
     fn delist(&mut self, delisting: Option<Delisting>, context: &mut RuleContext<'_>) {
         let Some(delisting) = delisting else { return };
+        self.floor_ns = delisting.sent_ns;
         let others = self.instruments.iter_mut().filter(|it| !delisting.kept.contains(&it.id));
         others.for_each(|it| it.end_listing(delisting.sent_ns, context));
         delisting.excuse_held(context);
@@ -332,8 +342,7 @@ impl Depth {
         if context.is_by_order() && context.run(Snapshot).latest.is_some() {
             self.rotation.finish(refdata, context);
         }
-        self.listings.inspect(|it| it.finish(context));
-        context.tallies.held = None;
+        Listings::finish(self.listings, context);
     }
 }
 

@@ -4,7 +4,7 @@ use dz_wire::message::{Definition, ManifestSummary};
 
 use super::{Channel, Context, INSTRUMENTS_MAX, Place};
 use crate::market::book::Book;
-use crate::market::definitions::Omitted;
+use crate::market::definitions::{Definitions, Omitted};
 use crate::market::{Listener, Refusal, TopOrigin};
 
 impl Channel {
@@ -14,10 +14,10 @@ impl Channel {
         place: Place<'_>,
         to: &mut Context<'_, L>,
     ) {
-        let doubted = self.definitions.summary(it, place.arrival.send_ns);
-        self.change_omitted(doubted, Book::doubt_listing, place, to);
+        self.advance(|own| own.summary(it, place.arrival.send_ns), place, to);
         let delisted = self.definitions.take_delisted();
         self.change_omitted(delisted, Book::end_listing, place, to);
+        self.tell_awaited(Some(place.arrival.recv_ns), to);
     }
 
     pub(super) fn define<L: Listener>(
@@ -30,12 +30,12 @@ impl Channel {
         if known.len() >= INSTRUMENTS_MAX && !known.contains_key(&id) {
             return to.listener.refuse(Refusal::TooManyInstruments);
         }
-        let doubted = self.definitions.advance(it.manifest_seq(), None, place.arrival.send_ns);
-        self.change_omitted(doubted, Book::doubt_listing, place, to);
+        self.advance(|own| own.advance(it.manifest_seq(), None, place.arrival.send_ns), place, to);
         let defined = self.definitions.take(it, place.arrival);
         defined.unlisted.iter().for_each(|old| to.listener.instrument(self, id, old));
-        defined.book_ends_ns.inspect(|sent_ns| self.undefined.doubt_tops(id, *sent_ns));
-        for waiting in self.undefined.remove(id) {
+        defined.book_ends_ns.inspect(|sent_ns| self.undefined.doubt_tops(id, *sent_ns, *sent_ns));
+        let overdue_ns = self.definitions.overdue_ns();
+        for waiting in self.undefined.remove(id, |it| it.send_ns <= overdue_ns) {
             let is_covered = self.definitions.covers(&defined, waiting.manifest_seq);
             let own = self.definitions.look_up(id, waiting.arrival.send_ns).statement;
             self.tell_waiting(id, &waiting, own.filter(|_| is_covered), to.listener);
@@ -47,6 +47,19 @@ impl Channel {
         self.change_omitted(delisted, Book::end_listing, place, to);
     }
 
+    fn advance<L: Listener>(
+        &mut self,
+        step: impl FnOnce(&mut Definitions) -> Option<Omitted>,
+        place: Place<'_>,
+        to: &mut Context<'_, L>,
+    ) {
+        let (earlier, doubted) = (self.definitions.manifest_seq(), step(&mut self.definitions));
+        if self.definitions.manifest_seq() != earlier {
+            self.undefined.move_to(self.definitions.manifest_seq(), place.arrival.send_ns);
+        }
+        self.change_omitted(doubted, Book::doubt_listing, place, to);
+    }
+
     fn change_omitted<L: Listener>(
         &mut self,
         omitted: Option<Omitted>,
@@ -55,11 +68,12 @@ impl Channel {
         to: &mut Context<'_, L>,
     ) {
         let Some(omitted) = omitted else { return };
+        self.definitions.remember(omitted);
         let ids = self.books.keys().copied().filter(|id| self.definitions.omits(omitted, *id));
         let mut ids = Vec::from_iter(ids);
         ids.sort_unstable();
         for id in ids {
-            self.undefined.doubt_tops(id, omitted.sent_ns);
+            self.undefined.doubt_tops(id, omitted.sent_ns, omitted.relisted_ns);
             self.change_listing(id, omitted.sent_ns, change, place, to);
         }
     }

@@ -204,7 +204,8 @@ impl Channel {
             _ => return,
         };
         let is_building = self.is_building(id);
-        let book = self.books.entry(id).or_default();
+        let book =
+            self.books.entry(id).or_insert_with(|| Book::listed_at(self.definitions.listed_ns(id)));
         let (was_certain, was_buffered) = (book.is_certain(), book.buffered());
         let outcome = match (message, delta) {
             (_, Some((instrument_seq, delta))) => {

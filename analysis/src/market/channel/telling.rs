@@ -43,7 +43,8 @@ impl Channel {
     ) -> Option<Cause<'a>> {
         let Lookup { statement, is_final } = self.look_up(instrument_id, arrival.send_ns, others);
         let cause = Cause { channel: self, arrival, index, instrument_id, definition: statement };
-        (is_final || self.undefined.has_given_up_on(instrument_id)).then_some(cause)
+        let is_in_doubt = !is_final || arrival.send_ns > self.definitions.overdue_ns();
+        (!self.undefined.holds_back(instrument_id, is_in_doubt)).then_some(cause)
     }
 
     #[inline(always)]
@@ -115,28 +116,35 @@ impl Channel {
         telling: Telling,
         to: &mut Context<'_, L>,
     ) {
-        let manifest_seq = self.definitions.manifest_seq();
+        let manifest_seq = self.definitions.manifest_seq_at(arrival.send_ns);
         self.undefined.add(id, Waiting { arrival: *arrival, index, manifest_seq, telling });
         if self.undefined.len() > WAITING_MAX {
             self.tell_awaited(None, to);
         }
     }
 
-    /// Tells what has waited too long for its definition, with no time everything, and what another
-    /// channel has defined.
+    /// Tells what has waited too long for its definition, with no time everything, and what need
+    /// not wait any longer.
     pub(in crate::market) fn tell_awaited<L: Listener>(
         &mut self,
         now_ns: Option<u64>,
         to: &mut Context<'_, L>,
     ) {
-        for (id, is_overdue) in self.undefined.awaited(now_ns) {
-            let all = match self.look_up(id, u64::MAX, to.others).is_final {
-                true => self.undefined.remove(id),
-                false if is_overdue => self.undefined.give_up_on(id),
-                false => continue,
+        let (mut all, mut undefined) = (Vec::new(), std::mem::take(&mut self.undefined));
+        for (id, has_waited) in undefined.awaited(now_ns) {
+            let is_known = |it: &Arrival| {
+                it.send_ns <= self.definitions.overdue_ns()
+                    && self.look_up(id, it.send_ns, to.others).is_final
             };
-            let definition = self.look_up(id, u64::MAX, to.others).statement;
-            all.iter().for_each(|it| self.tell_waiting(id, it, definition, to.listener));
+            let own =
+                if has_waited { undefined.give_up_on(id) } else { undefined.remove(id, is_known) };
+            all.extend(own.into_iter().map(|it| (id, it)));
+        }
+        self.undefined = undefined;
+        all.sort_by_key(|(_, it)| it.arrival.recv_ns);
+        for (id, it) in all {
+            let definition = self.look_up(id, it.arrival.send_ns, to.others).statement;
+            self.tell_waiting(id, &it, definition, to.listener);
         }
     }
 
