@@ -193,7 +193,8 @@ impl Channel {
         let Some(latest) = original.map(|it| it.at).or(self.era.runs[port].latest) else {
             return self.late(held, feed, options);
         };
-        let is_newer = at.send_ns > latest.send_ns;
+        // One whose turn has not come is the copy of one that came too late to get it.
+        let is_newer = at.send_ns > latest.send_ns && at.seq <= latest.seq;
         let is_near = latest.seq.saturating_sub(at.seq) < REPEAT_MAX;
         match original.map(|it| it.is_copy(held)).or_else(|| self.digests[port].is_copy(held)) {
             Some(true) => self.tallies.pass(Rule::DivergentDatagram, at),

@@ -131,6 +131,8 @@ pub(super) struct Definitions {
     unaccounted: Option<Omitted>,
     #[serde(default)]
     summaries: Option<Summaries>,
+    #[serde(default)]
+    overdue_ns: Option<u64>,
     /// As a statement's, for the instruments that have none.
     #[serde(default)]
     omitted_ns: u64,
@@ -149,7 +151,7 @@ struct Summaries {
 impl Definitions {
     pub fn next_era(&self) -> Self {
         let summaries = self.summaries.map(|it| Summaries { gaps: u64::MAX, ..it });
-        Self { is_own: self.is_own, summaries, ..Default::default() }
+        Self { is_own: self.is_own, summaries, overdue_ns: self.overdue_ns, ..Default::default() }
     }
 
     pub fn lose(&mut self) {
@@ -160,11 +162,13 @@ impl Definitions {
     /// changed the manifest.
     #[inline]
     pub fn overdue_ns(&self) -> u64 {
-        self.summaries.map_or(u64::MAX, |it| {
-            let cadence_ns =
-                if it.cadence_ns == 0 { RECOMMENDED_CADENCE_NS } else { it.cadence_ns };
-            it.latest_ns.saturating_add(cadence_ns.saturating_mul(2))
-        })
+        self.overdue_ns.unwrap_or(u64::MAX)
+    }
+
+    fn hear(&mut self, sent_ns: u64) {
+        let known_ns = self.summaries.map(|it| it.cadence_ns).filter(|ns| *ns > 0);
+        let patience_ns = known_ns.unwrap_or(RECOMMENDED_CADENCE_NS).saturating_mul(2);
+        self.overdue_ns = Some(sent_ns.saturating_add(patience_ns));
     }
 
     pub fn manifest_seq(&self) -> Option<u16> {
@@ -267,6 +271,7 @@ impl Definitions {
             it.cadence_ns.max(apart_ns)
         });
         self.summaries = Some(Summaries { latest_ns: sent_ns, gaps: self.gaps, cadence_ns });
+        self.hear(sent_ns);
         let count = (it.valid() != 0).then(|| it.instrument_count())?;
         self.declared_count = Some(count);
         self.advance(it.manifest_seq(), Some(count), sent_ns)
@@ -286,6 +291,7 @@ impl Definitions {
     /// Call [`Self::advance`] first.
     pub fn take(&mut self, it: Definition<'_>, arrival: &Arrival) -> Defined {
         self.is_own = true;
+        self.hear(arrival.send_ns);
         let (id, gaps) = (it.instrument_id(), self.gaps);
         let manifest = self.manifest.as_mut().expect("it has advanced");
         let known = self.by_id.get_mut(&id);

@@ -43,19 +43,6 @@ fn survives(feed_of: fn(&mut Rng) -> (Vec<Arrival>, Options)) -> Totals {
         let rng = &mut Rng::with_seed(seed);
         let (sent, options) = feed_of(rng);
         let arrivals = mistreat(&sent, rng);
-        if std::env::var("DUMP") == Ok(seed.to_string()) {
-            for it in arrivals.iter().filter(|it| it.role == dz_wire::PortRole::Mktdata) {
-                let h = dz_wire::Header::new(&it.payload).unwrap();
-                print!(
-                    "{}.{}@{}/{} ",
-                    h.reset_count(),
-                    h.sequence(),
-                    h.send_ns() % 100000000000 / 1000000,
-                    it.recv_ns % 100000000000 / 1000000
-                );
-            }
-            println!("END");
-        }
         let in_objects = judge_in_objects(&arrivals, &options, || rng.usize(..arrivals.len()) < 4);
         for totals in [judge_whole(&arrivals, &options), in_objects] {
             failures.extend(totals.examples.first().map(|it| format!("seed {seed}: {it}")));
