@@ -449,7 +449,8 @@ CREATE TABLE IF NOT EXISTS `recorder`.venue_object (
     run_ts DateTime64(9),
     unanchored_count UInt64,
     continuation UInt8,
-    lost_count UInt64
+    lost_count UInt64,
+    ignored_key_count UInt64
 )
 ENGINE = ReplacingMergeTree(run_ts)
 PARTITION BY toYYYYMMDD(recv_ts_start)

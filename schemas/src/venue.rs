@@ -66,4 +66,5 @@ table! {
     unanchored_count: u64 = "Levels and clears of a book whose whole content is not known.",
     continuation: bool = "It follows the previous object with nothing lost, so books carry on.",
     lost_count: u64 = "Messages that the recorder declares it dropped just before this object.",
+    ignored_key_count: u64 = "Keys that the adapter does not know. Their messages are read without them.",
 }

@@ -47,6 +47,9 @@ pub trait Reports {
 
     /// `timestamp_ns` is the venue's time, in Unix nanoseconds.
     fn event(&mut self, symbol: &str, timestamp_ns: u64, event: Event<'_>);
+
+    /// The message has a key that the adapter does not know, and is read without it.
+    fn ignored(&mut self, _key: &str) {}
 }
 
 /// A real value is raw × 10^exponent.

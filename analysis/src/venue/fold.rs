@@ -148,6 +148,11 @@ impl<F: FnMut(&Rows)> Reports for AdapterCall<'_, '_, F> {
         self.output.fold.instruments.remove(symbol);
     }
 
+    fn ignored(&mut self, key: &str) {
+        self.output.counts.ignored_key_count += 1;
+        self.output.dropped.add("ignored_key", 1, || format!("{key:.80}"));
+    }
+
     fn identify(&mut self, sid: Option<u64>, seq: Option<u64>) {
         self.identity = (sid, seq);
     }

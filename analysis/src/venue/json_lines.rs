@@ -41,7 +41,7 @@ enum Sides {
 
 /// Flat, since serde would buffer a tagged enum, and round its numbers.
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an object with a `type`")]
+#[serde(expecting = "an object with a `type`")]
 struct Member<'a> {
     #[serde(rename = "type")]
     kind: Kind,
@@ -81,7 +81,7 @@ struct Member<'a> {
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "`px` and `qty`, in an object or an array")]
+#[serde(expecting = "`px` and `qty`, in an object or an array")]
 struct Level<'a> {
     #[serde(borrow)]
     px: &'a RawValue,
@@ -207,6 +207,17 @@ impl<'a> Member<'a> {
     }
 }
 
+fn report(object: &str, to: &mut dyn Reports) -> Result<(), Refusal> {
+    let mut parser = serde_json::Deserializer::from_str(object);
+    let member: Member<'_> = serde_ignored::deserialize(&mut parser, |path| {
+        if let serde_ignored::Path::Map { key, .. } = path {
+            to.ignored(&key);
+        }
+    })?;
+    parser.end()?;
+    member.report(to)
+}
+
 /// For any adapter that parses JSON.
 impl From<serde_json::Error> for Refusal {
     fn from(error: serde_json::Error) -> Self {
@@ -229,9 +240,9 @@ impl Adapter for JsonLines {
             "" => Ok(()),
             array if array.starts_with('[') => {
                 let mut members = serde_json::from_str::<Vec<&RawValue>>(array)?.into_iter();
-                members.try_for_each(|it| serde_json::from_str::<Member<'_>>(it.get())?.report(to))
+                members.try_for_each(|it| report(it.get(), to))
             }
-            object => serde_json::from_str::<Member<'_>>(object)?.report(to),
+            object => report(object, to),
         }
     }
 }

@@ -14,10 +14,12 @@ use crate::rig::*;
 
 const DENSITY: &str = "MBP.DELTA.PERINSTR_DENSITY";
 
+/// Of the rules that the specs' checker has too.
 fn violations(report: &Value) -> BTreeMap<String, u64> {
     let entry =
         |it: &Value| Some((it["rule_id"].as_str()?.into(), it["counts"]["violation"].as_u64()?));
-    report["rules"].as_array().unwrap().iter().filter_map(entry).collect()
+    let is_shared = |it: &&Value| !it["rule_id"].as_str().unwrap().starts_with("RECORDER.");
+    report["rules"].as_array().unwrap().iter().filter(is_shared).filter_map(entry).collect()
 }
 
 /// Four objects. The first delta of the third has its counter raised, which takes state to see.

@@ -85,7 +85,6 @@ fn real_captures_give_their_expected_messages_quotes_and_books() {
                 ("ask_qty_raw", "ask_qty"),
                 ("bid_levels", "bid_levels"),
                 ("ask_levels", "ask_levels"),
-                ("book_certain", "certain"),
                 ("per_instrument_seq", "last_instrument_seq"),
             ] {
                 assert!(
@@ -93,6 +92,10 @@ fn real_captures_give_their_expected_messages_quotes_and_books() {
                     "{path:?} {ours}: {it} {want}"
                 );
             }
+            // The answer files take no account of a reset that a gap could hide.
+            let is_whole =
+                ["none", "unconfirmed"].map(Value::from).contains(&it["uncertain_reason"]);
+            assert!(want.get("certain").is_none_or(|value| *value == is_whole), "{path:?}: {it}");
             assert_eq!(
                 json!([it["symbol"], it["price_exp"]]),
                 json!([want["definition"]["symbol"], want["definition"]["price_exponent"]])
@@ -171,7 +174,7 @@ fn read(arrivals: &[Owned], mut cut: impl FnMut() -> bool) -> Books<Tops> {
 fn is_provable(arrived: &[&Owned], id: u32) -> bool {
     let (mut deltas, mut snapshots, mut mktdata, mut group, mut reset) =
         (BTreeMap::new(), Vec::new(), Vec::new(), None, 0);
-    let (mut quoted, mut next_snapshot) = (None, None);
+    let (mut quoted, mut next_snapshot, mut anchors) = (None, None, Vec::new());
     for (it, payload) in arrived {
         let seq = Header::new(payload).unwrap().sequence();
         mktdata.extend((it.role == PortRole::Mktdata).then_some(seq));
@@ -188,6 +191,7 @@ fn is_provable(arrived: &[&Owned], id: u32) -> bool {
                 Message::Quote(it) if it.instrument_id() == id => quoted = Some(seq),
                 Message::InstrumentReset(it) if it.instrument_id() == id => reset = seq,
                 Message::SnapshotBegin(it, _) => {
+                    anchors.push(it.anchor_seq());
                     group = (it.instrument_id() == id)
                         .then(|| (it.anchor_seq(), it.last_instrument_seq()))
                 }
@@ -205,7 +209,8 @@ fn is_provable(arrived: &[&Owned], id: u32) -> bool {
         let later: Vec<_> = deltas.range(last + 1..).collect();
         anchor >= reset
             && later.iter().zip(last + 1..).all(|(it, number)| *it.0 == number)
-            && is_unbroken_after(later.last().map_or(anchor, |it| *it.1))
+            && is_unbroken_after(anchor)
+            && anchors.iter().all(|other| *other <= anchor || Some(other) <= mktdata.last())
     };
     quoted.is_some_and(is_unbroken_after) || snapshots.iter().any(proves)
 }
@@ -334,12 +339,14 @@ fn prices_either_side_of_a_restated_exponent_and_a_blind_interval_read_correctly
     write(&rig, "ams", &sent, 1);
     let book = |at: u64| rig.run(&format!("book ams --symbol 7 --at {at}")).ok().out;
     assert!(
-        book(sent[2].0.recv_ns).contains("3  12.50") && book(u64::MAX / 4).contains("3  12.600")
+        book(sent[2].0.recv_ns).contains("3  12.50")
+            && book(sent[4].0.recv_ns).contains("3  12.600")
     );
-    assert!(
-        book(u64::MAX / 4)
-            .starts_with("B\\u{1b}TC (instrument 7) from 192.0.2.10 channel 0 at ams: certain\n")
-    );
+    assert!(book(sent[4].0.recv_ns).starts_with(
+        "B\\u{1b}TC (instrument 7) from 192.0.2.10 channel 0 at ams: certain\nAs of 20"
+    ));
+    assert!(book(sent[4].0.recv_ns + 1).contains("uncertain: the input ends before that time"));
+    assert!(book(sent[3].0.recv_ns).contains("since it was listed"), "its scale has changed");
     rig.run("book ams --symbol ETH").refused(&["no book has the symbol"]);
     rig.run("rows ams --market-data --format jsonl --out t").ok();
     let pairs = |table, a: &str| {
@@ -351,9 +358,87 @@ fn prices_either_side_of_a_restated_exponent_and_a_blind_interval_read_correctly
 
     rig.sh("rm ams/synthetic/*-2.*");
     assert!(
-        book(sent[3].0.recv_ns).contains("uncertain: the recorder was blind")
+        book(sent[2].0.recv_ns).contains("uncertain: the recorder was blind")
             && book(sent[1].0.recv_ns).contains(": certain")
     );
+}
+
+#[test]
+fn an_instant_inside_a_gap_is_uncertain_and_uncertain_books_are_counted() {
+    let rig = Rig::offline();
+    let mut venue = Venue::new(VenuePlan { instruments: 3, ..VenuePlan::new(Feed::TopOfBook, 1) });
+    let mut sent = Vec::from_iter((0..200).map(|_| owned(venue.next_datagram())));
+    let is_quotes = |it: &Owned| it.0.role == PortRole::Mktdata;
+    let at = 100 + sent[100..].windows(3).position(|it| it.iter().all(is_quotes)).unwrap() + 1;
+    let at_ns = sent[at].0.recv_ns;
+    write(&rig, "whole", &sent, 4000);
+    sent.remove(at);
+    write(&rig, "lossy", &sent, 4000);
+    for (site, reason) in [("whole", "none"), ("lossy", "gap")] {
+        let book = &rig.run(&format!("book {site} --at {} --json", at_ns - 1)).ok().json()[0];
+        assert_eq!(
+            json!([book["uncertain_reason"], book["as_of_ts"]]),
+            json!([reason, sent[at - 1].0.recv_ns])
+        );
+    }
+    let said = |flag| rig.run(&format!("book lossy --at {at_ns} {flag}")).ok().out;
+    assert!(said("").starts_with("3 uncertain books as of 20") && said("").lines().count() == 1);
+    assert_eq!(said("--uncertain").matches("uncertain: a gap").count(), 3);
+}
+
+#[test]
+fn a_message_gets_the_definition_that_follows_it_or_null_exponents() {
+    let rig = Rig::offline();
+    let mut venue =
+        Venue::new(VenuePlan { step_ns: 10_000_000, ..VenuePlan::new(Feed::TopOfBook, 1) });
+    let mut sent = Vec::from_iter((0..6000).map(|_| owned(venue.next_datagram())).skip(100));
+    write(&rig, "late", &sent, 100_000);
+    sent.retain(|it| it.0.role != PortRole::Refdata);
+    write(&rig, "never", &sent, 100_000);
+    let [late, never] = ["late", "never"].map(|site| {
+        rig.run(&format!("rows {site} --market-data --format jsonl --out {site}-t")).ok();
+        ["event", "book_top"].map(|table| rows(&rig, &format!("{site}-t"), table))
+    });
+    for (late, never) in late.iter().zip(&never) {
+        assert!(late.len() == never.len() && late.len() > 1000);
+        assert!(late.iter().all(|it| it["price_exp"].is_i64() && it["symbol"] != ""));
+        assert!(never.iter().all(|it| it["price_exp"].is_null() && it["undefined"] == 1));
+    }
+}
+
+#[test]
+fn the_shared_faults_give_their_right_answers() {
+    let (Some(dir), rig) = (shared("faults/books"), Rig::offline()) else { return };
+    let run = |command, name| rig.run(&format!("{command} {}/{name}.pcap", dir.display()));
+    for (name, index, expected) in [
+        (
+            "mbo-lost-reset-never-heals",
+            0,
+            json!({"bid_qty_raw": 828, "ask_qty_raw": 1224, "book_certain": true}),
+        ),
+        ("mbo-lost-tail-anchor-shows-it", 1, json!({"uncertain_reason": "gap"})),
+        ("tob-lost-exponent", 0, json!({"price_exp": null})),
+        ("mbp-relist-seen", 0, json!({"uncertain_reason": "no_anchor", "bid_levels": 0})),
+        ("tob-gone-side-with-quantity", 0, json!({"bid_qty_raw": null, "ask_px_raw": 1001})),
+    ] {
+        let book = &run("book --json", name).ok().json()[index];
+        assert!(
+            expected.as_object().unwrap().iter().all(|(key, it)| book[key] == *it),
+            "{name}: {book}"
+        );
+    }
+    for (name, code) in [
+        ("mbp-relist-lost", 0),
+        ("mbp-relist-late", 0),
+        ("mbp-last-instrument-seq-zero", 1),
+        ("mbp-diverges-beside-lost-heartbeats", 1),
+        ("tob-bad-strikes", 1),
+    ] {
+        assert_eq!(run("conformance", name).code, code, "{name}");
+    }
+    run("rows --market-data --format jsonl --out t", "../../captures/tob_btc_dual").ok();
+    let is_btc = |it: &&Value| it["source_addr"] == "192.0.2.1" && it["symbol"] == "BTC";
+    assert_eq!(rows(&rig, "t", "event").iter().filter(is_btc).count(), 4370);
 }
 
 #[test]

@@ -1,15 +1,17 @@
 //! The archive's side: each datagram once, in the order sent, and where some may be missing.
 
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::ops::Range;
+use std::sync::Arc;
 
 use dz_wire::message::{Message, Messages};
 use dz_wire::{Datagram, Ending, Feed, Header, Note, Observer, PortRole};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
+use super::body::{Item, Stream};
 use super::doubts::{Doubts, Point};
-use super::{Error, MESSAGES_MAX};
 use crate::loss::Opening;
 use crate::market::{Arrival, Books, Channel, ChannelKey, Listener, Refusal};
 
@@ -51,8 +53,8 @@ pub struct Position {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Class {
     Compared,
-    State,
-    Reference,
+    /// It is needed before anything can be compared.
+    Context,
     Other,
 }
 
@@ -64,12 +66,12 @@ impl Skipped {
                 return Class::Compared;
             }
             M::InstrumentDefinition(_) | M::ManifestSummary(_) => {
-                (Class::Reference, &mut self.reference_data)
+                (Class::Context, &mut self.reference_data)
             }
             M::SnapshotBegin(..) | M::SnapshotLevel(_) | M::SnapshotEnd(_) => {
-                (Class::State, &mut self.snapshot)
+                (Class::Other, &mut self.snapshot)
             }
-            M::InstrumentReset(_) => (Class::State, &mut self.reset),
+            M::InstrumentReset(_) => (Class::Context, &mut self.reset),
             M::Heartbeat(_) | M::EndOfSession(_) => (Class::Other, &mut self.control),
             M::Malformed => (Class::Other, &mut self.undecodable),
             _ => (Class::Other, &mut self.unknown_type),
@@ -90,26 +92,36 @@ pub(super) struct Lane {
     pub changed_era: bool,
 }
 
-struct Held {
-    start: Position,
-    bytes: Range<usize>,
-    /// By [`Class`]: whether to offer its messages.
-    offers: [bool; 4],
+/// An archive is read twice, since a message's definition may come long after it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reading {
+    /// For what is needed before anything can be compared.
+    Context,
+    Messages,
 }
 
-/// One feed's datagrams.
+/// A message that is compared.
+pub(super) struct Sent {
+    pub instrument_id: u32,
+    pub item: Item,
+}
+
+/// What is kept of one feed.
 struct Kept {
     feed: Feed,
     window: Range<u64>,
-    datagrams: Vec<Held>,
-    bytes: Vec<u8>,
+    reading: Reading,
+    /// Those with definitions, summaries or resets.
+    context: Vec<(Position, Vec<u8>)>,
+    /// The instruments that each channel has messages of.
+    streams: HashSet<(ChannelKey, u32, Stream)>,
+    sent: Vec<Sent>,
     lanes: HashMap<ChannelKey, Lane>,
     skipped: Skipped,
-    compared: u64,
     taken: u64,
 }
 
-/// The messages of an archive. Give it each object's datagrams as an [`Observer`].
+/// One reading of an archive. Give it each object's datagrams as an [`Observer`].
 pub struct Archived {
     /// Apart, since two feeds can use one channel id on one group.
     feeds: Vec<Books<Kept>>,
@@ -121,12 +133,22 @@ impl Archived {
     /// The feeds that carry messages which events lower to.
     const FEEDS: [Feed; 3] = [Feed::TopOfBook, Feed::MarketByPrice, Feed::MarketByOrder];
 
-    /// Keeps what arrived within `window` of receive time, and all reference data.
-    pub fn new(window: Range<u64>) -> Self {
+    /// Of what arrived within `window` of receive time, and of all reference data.
+    pub fn new(window: Range<u64>, reading: Reading) -> Self {
         let books = |&feed| {
-            let (datagrams, bytes, lanes, skipped, compared, taken) = Default::default();
+            let (context, streams, sent, lanes, skipped, taken) = Default::default();
             let window = window.clone();
-            Books::new(Kept { feed, window, datagrams, bytes, lanes, skipped, compared, taken })
+            Books::new(Kept {
+                feed,
+                window,
+                reading,
+                context,
+                streams,
+                sent,
+                lanes,
+                skipped,
+                taken,
+            })
         };
         Self { feeds: Self::FEEDS.iter().map(books).collect(), window, unread: Skipped::default() }
     }
@@ -136,14 +158,8 @@ impl Archived {
         self.feeds.iter_mut().for_each(|it| it.open(opening));
     }
 
-    /// Fails once it holds more than can be compared.
-    pub fn check_size(&self) -> Result<(), Error> {
-        let compared: u64 = self.feeds.iter().map(|it| it.listener.compared).sum();
-        if compared > MESSAGES_MAX { Err(Error::TooMany) } else { Ok(()) }
-    }
-
     /// The input has ended, so datagrams that waited for a missing one are offered too.
-    pub fn finish(&mut self) -> Result<Skipped, Error> {
+    pub fn finish(&mut self) -> Skipped {
         let mut total = self.unread;
         for books in &mut self.feeds {
             books.finish();
@@ -158,46 +174,31 @@ impl Archived {
             total.duplicate += skipped.duplicate;
             total.late += skipped.late;
         }
-        self.check_size().map(|()| total)
+        total
     }
 
-    /// Quotes, trades, level updates and clears. Each channel's come in the order sent.
-    pub fn messages(&self) -> impl Iterator<Item = (Position, Message<'_>)> {
-        self.of_class(Class::Compared)
+    /// Those that have come since the last call. Each channel's are in the order sent.
+    pub(super) fn take_sent(&mut self) -> impl Iterator<Item = Sent> {
+        self.feeds.iter_mut().flat_map(|it| it.listener.sent.drain(..))
     }
 
-    /// Instrument resets and the parts of snapshots.
-    pub fn state_messages(&self) -> impl Iterator<Item = (Position, Message<'_>)> {
-        self.of_class(Class::State)
+    /// Definitions, summaries and resets, and whatever shared a datagram with them.
+    pub(super) fn context(&self) -> impl Iterator<Item = (Position, Message<'_>)> {
+        self.feeds.iter().flat_map(|it| &it.listener.context).flat_map(|(start, payload)| {
+            let messages = Messages::new(payload).into_iter().flatten().enumerate();
+            messages.map(|(index, it)| (start.of_message(start.point.member(index)), it))
+        })
     }
 
-    /// Definitions and manifest summaries.
-    pub fn reference_messages(&self) -> impl Iterator<Item = (Position, Message<'_>)> {
-        self.of_class(Class::Reference)
-    }
-
-    fn of_class(&self, class: Class) -> impl Iterator<Item = (Position, Message<'_>)> {
-        self.feeds.iter().flat_map(move |Books { listener: kept, .. }| {
-            kept.datagrams.iter().filter(move |it| it.offers[class as usize]).flat_map(
-                move |held| {
-                    let messages =
-                        Messages::new(&kept.bytes[held.bytes.clone()]).into_iter().flatten();
-                    let all = messages.enumerate().map(|(index, it)| (held.position(index), it));
-                    all.filter(move |(_, it)| Skipped::default().classify(*it) == class)
-                },
-            )
+    /// In order.
+    pub(super) fn streams(&self) -> impl Iterator<Item = (Feed, (ChannelKey, u32, Stream))> {
+        self.feeds.iter().flat_map(|Books { listener: kept, .. }| {
+            BTreeSet::from_iter(&kept.streams).into_iter().map(|it| (kept.feed, *it))
         })
     }
 
     fn kept(&self, feed: Feed) -> &Kept {
         self.feeds.iter().map(|it| &it.listener).find(|it| it.feed == feed).expect("one of ours")
-    }
-
-    /// Of a message that was offered.
-    pub(super) fn position(&self, feed: Feed, point: Point) -> Position {
-        let (datagrams, (nth, index)) = (&self.kept(feed).datagrams, point.indexes());
-        let at = datagrams.partition_point(|it| it.start.point.indexes().0 < nth);
-        datagrams[at].position(index as usize)
     }
 
     pub(super) fn lane(&self, feed: Feed, channel: ChannelKey) -> Option<&Lane> {
@@ -210,9 +211,10 @@ impl Archived {
     }
 }
 
-impl Held {
-    fn position(&self, message_index: usize) -> Position {
-        Position { message_index, point: self.start.point.member(message_index), ..self.start }
+impl Position {
+    /// From a datagram's, that of its message at `point`.
+    pub(super) fn of_message(&self, point: Point) -> Self {
+        Self { message_index: point.indexes().1 as usize, point, ..*self }
     }
 }
 
@@ -240,14 +242,9 @@ impl Observer for Archived {
 impl Listener for Kept {
     fn datagram(&mut self, channel: &Channel, arrival: &Arrival, payload: &[u8]) {
         let is_inside = self.window.contains(&arrival.recv_ns);
-        let (mut offers, mut skipped) = ([false; 4], self.skipped);
-        let mut compared = self.compared;
+        let (mut has, mut skipped) = ([false; 3], self.skipped);
         match Messages::new(payload) {
-            Ok(messages) => messages.for_each(|message| {
-                let class = skipped.classify(message);
-                offers[class as usize] = class == Class::Reference || is_inside;
-                compared += u64::from(class == Class::Compared);
-            }),
+            Ok(messages) => messages.for_each(|it| has[skipped.classify(it) as usize] = true),
             Err(_) => skipped.undecodable += 1,
         }
         self.taken += 1;
@@ -258,33 +255,49 @@ impl Listener for Kept {
                 Some(before) => lane.changed_era |= before != arrival.reset_count,
                 None => lane.doubts.add(Point::FIRST, point),
             }
-            if arrival.role == PortRole::Mktdata || offers[Class::Compared as usize] {
+            if arrival.role == PortRole::Mktdata || has[Class::Compared as usize] {
                 lane.doubts.end(point);
                 lane.watched = point.last();
             }
             if skipped.undecodable > self.skipped.undecodable {
                 lane.doubts.add(point, point.last());
             }
-            (lane.latest, self.skipped, self.compared) = (point.last(), skipped, compared);
+            (lane.latest, self.skipped) = (point.last(), skipped);
         } else if lane.watched > Point::FIRST {
             lane.doubts.begin(lane.watched);
         }
-        if offers[..Class::Other as usize].contains(&true) && self.compared <= MESSAGES_MAX {
-            let start = Position {
-                feed: self.feed,
-                channel: channel.key,
-                dst_port: arrival.dst_port,
-                reset_count: arrival.reset_count,
-                sequence_number: arrival.seq,
-                send_ts: arrival.send_ns,
-                recv_ts: arrival.recv_ns,
-                datagram_index: arrival.index,
-                message_index: 0,
-                point,
+        let start = Position {
+            feed: self.feed,
+            channel: channel.key,
+            dst_port: arrival.dst_port,
+            reset_count: arrival.reset_count,
+            sequence_number: arrival.seq,
+            send_ts: arrival.send_ns,
+            recv_ts: arrival.recv_ns,
+            datagram_index: arrival.index,
+            message_index: 0,
+            point,
+        };
+        if has[Class::Context as usize] && self.reading == Reading::Context {
+            self.context.push((start, payload.into()));
+        }
+        if !(has[Class::Compared as usize] && is_inside) {
+            return;
+        }
+        let datagram = (self.reading == Reading::Messages).then(|| Arc::new(start));
+        for (index, message) in Messages::new(payload).into_iter().flatten().enumerate() {
+            let Some((instrument_id, item)) = Item::of(message, point.member(index)) else {
+                continue;
             };
-            let bytes = self.bytes.len()..self.bytes.len() + payload.len();
-            self.datagrams.push(Held { start, bytes, offers });
-            self.bytes.extend_from_slice(payload);
+            match self.reading {
+                Reading::Context => {
+                    _ = self.streams.insert((channel.key, instrument_id, item.body.stream()))
+                }
+                Reading::Messages => self.sent.push(Sent {
+                    instrument_id,
+                    item: Item { datagram: datagram.clone(), ..item },
+                }),
+            }
         }
     }
 

@@ -12,6 +12,7 @@ pub(super) const VENUE: usize = 0;
 pub(super) const WIRE: usize = 1;
 /// Fewer pairs than this say nothing of how the clocks relate.
 const SAMPLES_MIN: u64 = 4;
+const LANDMARK_EVERY_NS: u64 = dz_wire::SECOND / 10;
 
 type Interval = (i128, i128);
 
@@ -54,17 +55,18 @@ pub(super) struct Bearings {
 }
 
 impl Bearings {
-    pub fn of<'a>(pairs: impl Iterator<Item = [&'a Item; 2]>) -> Self {
-        let mut it = Self::default();
-        for pair in pairs.filter(|[ours, theirs]| ours.body == theirs.body) {
+    pub fn add<'a>(&mut self, pairs: impl Iterator<Item = [&'a Item; 2]>) {
+        // Those of earlier rounds are thinned, since there is one for each message.
+        self.landmarks.dedup_by_key(|it| it.0.ns / LANDMARK_EVERY_NS);
+        for pair in pairs.filter(|[ours, theirs]| !ours.is_counted && ours.is_borne_out_by(theirs))
+        {
             for side in [VENUE, WIRE] {
-                it.lags[side][0].add(pair[side].point.ns, pair[1 - side].point.ns);
-                it.lags[side][1].add(pair[side].body.timestamp, pair[1 - side].point.ns);
+                self.lags[side][0].add(pair[side].point.ns, pair[1 - side].point.ns);
+                self.lags[side][1].add(pair[side].body.timestamp, pair[1 - side].point.ns);
             }
-            it.landmarks.push((pair[WIRE].point, pair[VENUE].point));
+            self.landmarks.push((pair[WIRE].point, pair[VENUE].point));
         }
-        it.landmarks.sort_unstable();
-        it
+        self.landmarks.sort();
     }
 
     /// For each message of one stream's `side` that has no identical partner, by its index.
@@ -78,7 +80,11 @@ impl Bearings {
         let pairs = pairs.iter().map(|&(a, b)| [a as usize, b as usize]);
         let mut anchors: Vec<_> = pairs.map(|it| (it[side], it[1 - side])).collect();
         let mut is_settled = vec![false; own.len()];
-        anchors.iter().for_each(|&(at, to)| is_settled[at] = own[at].body == other[to].body);
+        for &(at, to) in &anchors {
+            let [ours, theirs] =
+                if side == VENUE { [&own[at], &other[to]] } else { [&other[to], &own[at]] };
+            is_settled[at] = ours.is_borne_out_by(theirs);
+        }
         let open: Vec<_> = (0..own.len()).filter(|at| !is_settled[*at]).collect();
         if open.is_empty() {
             return HashMap::default();

@@ -1,94 +1,146 @@
 //! Decides which differences between the two sides are the publisher's.
+//!
+//! It works in rounds, on what has yet to be judged. A message that lacks a partner stays for a later
+//! round until both sides are well past it.
+
+use std::collections::BTreeMap;
 
 use super::body::{Item, Stream};
-use super::bracket::{Bearings, Bracket, VENUE, WIRE};
+use super::bracket::{Bracket, VENUE, WIRE};
 use super::doubts::Doubts;
 use super::pairing::{Pairing, Sides};
-use super::publisher::{Instrument, Publisher};
-use super::{Archived, Caveat, Finding, Outcome, Report, Source};
+use super::publisher::{Instrument, Publisher, Track};
+use super::{Archived, Caveat, Difference, Finding, Outcome, Report, Source};
 use crate::market::ChannelKey;
+
+/// How many messages of the wire's are looked at for one whose key was altered.
+const SEARCH_MAX: usize = 64;
+
+pub(super) struct Round<'a> {
+    pub archived: &'a Archived,
+    /// Where the venue's recording may lack something.
+    pub venue: &'a Doubts,
+    /// Both sides are well past what they had by this time of the venue's.
+    pub passed_ns: u64,
+    /// If so, a message that lacks a partner is judged only once a later one has its own.
+    pub is_patient: bool,
+}
 
 /// One stream of one instrument, as one channel carried it.
 struct Case<'a> {
     instrument: &'a Instrument,
     channel: ChannelKey,
     sides: Sides<'a>,
-    pairing: Pairing,
+    pairing: &'a Pairing,
     /// Another channel carries it too, perhaps at other times.
     is_shared: bool,
 }
 
-pub(super) fn judge(
-    publisher: &mut Publisher,
-    archived: &Archived,
-    venue: &Doubts,
-    report: &mut Report,
-) {
-    // A venue's quotes and trades may reach two subscribers in different orders.
-    for it in &mut publisher.instruments {
-        let sent = it.sent.iter_mut().map(|((stream, _), items)| (*stream, items));
-        let all = Stream::ALL.into_iter().zip(&mut it.expected).chain(sent);
-        all.filter(|(stream, _)| *stream != Stream::Depth)
-            .for_each(|(_, items)| items.sort_by_key(|it| it.body.timestamp));
-    }
-    let cases: Vec<_> = publisher.instruments.iter().flat_map(Case::all_of).collect();
-    let pairs = cases.iter().flat_map(|Case { sides: [ours, theirs], pairing, .. }| {
+/// For each message of each side, whether it stays for a later round.
+type Staying = [Vec<bool>; 2];
+
+/// Returns how many messages stay.
+pub(super) fn judge(publisher: &mut Publisher, round: &Round<'_>, report: &mut Report) -> usize {
+    let pair = |Track { stream, sides, .. }: &mut Track| {
+        // A venue's quotes and trades may reach two subscribers in different orders.
+        if *stream != Stream::Depth {
+            sides.iter_mut().for_each(|items| items.sort_by_key(|it| it.body.timestamp));
+        }
+        Pairing::of(*stream, [&sides[VENUE], &sides[WIRE]])
+    };
+    let Publisher { instruments, bearings, .. } = publisher;
+    let pairings = Vec::from_iter(instruments.iter_mut().flat_map(|it| &mut it.tracks).map(pair));
+    let tracks = instruments.iter().flat_map(|it| &it.tracks).zip(&pairings);
+    bearings.add(tracks.flat_map(|(Track { sides: [ours, theirs], .. }, pairing)| {
         pairing.pairs.iter().map(|&(a, b)| [&ours[a as usize], &theirs[b as usize]])
-    });
-    let evidence = Evidence { publisher, archived, venue, bearings: Bearings::of(pairs) };
-    cases.iter().for_each(|case| evidence.judge(case, report));
+    }));
+
+    let evidence = Evidence { publisher, round };
+    let tracks =
+        publisher.instruments.iter().flat_map(|it| it.tracks.iter().map(move |own| (it, own)));
+    let judge = |((instrument, track), pairing): ((&Instrument, &Track), &Pairing)| {
+        let Track { stream, channel, ref sides, lowest } = *track;
+        if pairing.repeats_a_key {
+            report.caveat(Caveat::AmbiguousJoinKey, instrument.name());
+        }
+        if stream == Stream::Depth && lowest > Some(1) {
+            report.caveat(Caveat::WindowMayNotStartAtEraBoundary, instrument.name());
+        }
+        let is_shared = instrument.tracks.iter().filter(|it| it.stream == stream).count() > 1;
+        let sides = [&*sides[VENUE], &sides[WIRE]];
+        evidence.judge(&Case { instrument, channel, sides, pairing, is_shared }, report)
+    };
+    let staying = Vec::from_iter(tracks.zip(&pairings).map(judge));
+    let tracks = publisher.instruments.iter_mut().flat_map(|it| &mut it.tracks);
+    tracks
+        .zip(&pairings)
+        .zip(staying)
+        .map(|((it, pairing), staying)| trim(it, pairing, staying))
+        .sum()
 }
 
-impl<'a> Case<'a> {
-    fn all_of(instrument: &'a Instrument) -> Vec<Self> {
-        let mut cases = Vec::new();
-        for (stream, expected) in Stream::ALL.into_iter().zip(&instrument.expected) {
-            let sent = instrument.sent.iter().filter(|((of, _), _)| *of == stream);
-            let mut carriers: Vec<_> =
-                sent.map(|((_, channel), items)| (*channel, &items[..])).collect();
-            if carriers.is_empty() && !expected.is_empty() {
-                let likeliest = instrument.sent.keys().next().map_or(instrument.home, |it| it.1);
-                carriers.push((likeliest, &[]));
+/// Leaves what stays, the identical pairs next to that, and the last such pair.
+fn trim(Track { sides, .. }: &mut Track, pairing: &Pairing, staying: Staying) -> usize {
+    let pairs = pairing.pairs.iter().map(|&(a, b)| [a as usize, b as usize]);
+    let anchors =
+        Vec::from_iter(pairs.filter(|&[a, b]| sides[VENUE][a].is_borne_out_by(&sides[WIRE][b])));
+    let mut kept = staying.clone();
+    for side in [VENUE, WIRE] {
+        let mut anchors = anchors.clone();
+        anchors.sort_unstable_by_key(|it| it[side]);
+        let stays = (0..sides[side].len()).filter(|at| staying[side][*at]).chain([usize::MAX]);
+        for at in stays {
+            let after = anchors.partition_point(|it| it[side] < at);
+            for pair in anchors[after.saturating_sub(1)..].iter().take(2) {
+                for own in [VENUE, WIRE] {
+                    (kept[own][pair[own]], sides[own][pair[own]].is_counted) = (true, true);
+                }
             }
-            let is_shared = carriers.len() > 1;
-            cases.extend(carriers.into_iter().map(|(channel, sent)| {
-                let sides = [&expected[..], sent];
-                Self { instrument, channel, sides, pairing: Pairing::of(stream, sides), is_shared }
-            }));
         }
-        cases
     }
+    for (items, kept) in sides.iter_mut().zip(kept) {
+        let mut kept = kept.into_iter();
+        items.retain(|_| kept.next() == Some(true));
+        items.shrink_to(2 * items.len());
+    }
+    sides[VENUE].len() + sides[WIRE].len()
 }
 
 struct Evidence<'a> {
     publisher: &'a Publisher,
-    archived: &'a Archived,
-    venue: &'a Doubts,
-    bearings: Bearings,
+    round: &'a Round<'a>,
 }
 
 impl Evidence<'_> {
-    fn judge(&self, case: &Case<'_>, report: &mut Report) {
-        let (Case { instrument, sides: [ours, theirs], pairing, .. }, summary) =
-            (case, &mut report.summary);
-        summary.re_lowered += ours.len() as u64;
-        summary.on_wire += theirs.len() as u64;
-        summary.keys += pairing.keys;
-        if pairing.repeats_a_key {
-            report.caveat(Caveat::AmbiguousJoinKey, instrument.name());
-        }
-        let numbers =
-            theirs.iter().filter(|it| it.body.stream() == Stream::Depth).map(|it| it.number);
-        if numbers.min() > Some(1) {
-            report.caveat(Caveat::WindowMayNotStartAtEraBoundary, instrument.name());
-        }
-        let [mut expected, mut sent] =
-            [VENUE, WIRE].map(|side| self.bearings.brackets(case.sides, &pairing.pairs, side));
+    fn is_due(&self, item: &Item, bracket: &Bracket) -> bool {
+        item.reached_ns <= self.round.passed_ns
+            && !(self.round.is_patient && bracket.neighbours[1].is_none())
+    }
+
+    fn judge(&self, case: &Case<'_>, report: &mut Report) -> Staying {
+        let Case { sides: [ours, theirs], pairing, .. } = case;
+        let mut staying = case.sides.map(|it| vec![false; it.len()]);
+        let [mut expected, mut sent] = [VENUE, WIRE].map(|side| {
+            BTreeMap::from_iter(self.publisher.bearings.brackets(case.sides, &pairing.pairs, side))
+        });
+        let mut identical = None;
         for (a, b) in pairing.pairs.iter().map(|&(a, b)| (a as usize, b as usize)) {
             let Some((first, second)) = expected.remove(&a).zip(sent.remove(&b)) else {
-                report.summary.identical += 1;
+                let follows = identical.replace((a + 1, b + 1)) == Some((a, b));
+                if !(ours[a].is_counted && theirs[b].is_counted) {
+                    report.count([!ours[a].is_counted, !theirs[b].is_counted]);
+                    match follows.then(|| self.unflagged(case, a, b)).flatten() {
+                        Some(finding) => report.find(finding),
+                        None => report.summary.identical += 1,
+                    }
+                }
                 continue;
             };
+            if !(self.is_due(&ours[a], &first) && self.is_due(&theirs[b], &second)) {
+                (staying[VENUE][a], staying[WIRE][b]) = (true, true);
+                continue;
+            }
+            report.count([true; 2]);
             let excuses = |edges| {
                 [(VENUE, a, first), (WIRE, b, second)].map(|it| self.excuse(case, it, edges))
             };
@@ -100,16 +152,64 @@ impl Evidence<'_> {
                 _ => report.find(self.finding(case, Some(&ours[a]), Some(&theirs[b]))),
             }
         }
-        for (side, alone) in [(VENUE, expected), (WIRE, sent)] {
-            for (at, bracket) in alone {
-                let [ours, theirs] =
-                    [VENUE, WIRE].map(|it| (it == side).then(|| &case.sides[side][at]));
-                match self.excuse(case, (side, at, bracket), true) {
+
+        let mut by_point = BTreeMap::from_iter(sent.keys().map(|at| (theirs[*at].point, *at)));
+        for side in [VENUE, WIRE] {
+            for (at, bracket) in
+                std::mem::take(if side == VENUE { &mut expected } else { &mut sent })
+            {
+                let item = &case.sides[side][at];
+                if item.is_counted {
+                    continue;
+                } else if !self.is_due(item, &bracket) {
+                    staying[side][at] = true;
+                    continue;
+                }
+                let mut pair = [VENUE, WIRE].map(|it| (it == side).then_some(item));
+                let excuse = self.excuse(case, (side, at, bracket), true);
+                // What is on the wire in its place may be the same with another key.
+                if side == VENUE && excuse.is_none() && item.body.stream() != Stream::Depth {
+                    let is_like = |it: &Item| {
+                        it.body.timestamp == item.body.timestamp || item.distance(it) == 0
+                    };
+                    let near = by_point.range(bracket.span.0..=bracket.span.1).take(SEARCH_MAX);
+                    if let Some(other) = near.map(|it| *it.1).find(|at| is_like(&theirs[*at])) {
+                        by_point.remove(&theirs[other].point);
+                        sent.remove(&other);
+                        pair[WIRE] = Some(&theirs[other]);
+                    }
+                }
+                report.count(pair.map(|it| it.is_some()));
+                match excuse {
                     Some(why) => report.excuse(why),
-                    None => report.find(self.finding(case, ours, theirs)),
+                    None => report.find(self.finding(case, pair[VENUE], pair[WIRE])),
                 }
             }
         }
+        staying
+    }
+
+    /// A publisher may flag only the sides that changed, but must flag those. The messages before
+    /// these two are identical too.
+    fn unflagged(&self, case: &Case<'_>, a: usize, b: usize) -> Option<Finding> {
+        let [ours, theirs] = case.sides;
+        let (before, own) = (&theirs[b - 1], &theirs[b]);
+        let is_quote = own.body.stream() == Stream::Quotes;
+        let bits = is_quote.then(|| own.unflagged_since(before)).filter(|bits| *bits != 0)?;
+        // Any other quote between them would be another neighbour, unless it was missed or resorted.
+        let lane = self.round.archived.lane(self.publisher.feed, case.channel)?;
+        let is_between = |it: &Item| before.point < it.point && it.point < own.point;
+        let mut near = theirs[b.saturating_sub(SEARCH_MAX)..].iter().take(2 * SEARCH_MAX);
+        if before.point > own.point
+            || before.is_counted
+            || near.any(is_between)
+            || lane.doubts.touch((before.point, own.point), true)
+        {
+            return None;
+        }
+        let (re_lowered, on_wire) = ((own.number | u64::from(bits)).into(), own.number.into());
+        let fields = vec![Difference { field: "update_flags", re_lowered, on_wire }];
+        Some(Finding { fields, ..self.finding(case, Some(&ours[a]), Some(own)) })
     }
 
     /// Why the other side's lack of this message proves nothing, if it does not.
@@ -125,7 +225,7 @@ impl Evidence<'_> {
         } else if side == VENUE && instrument.listed_at > Some(item.point) {
             return Some("not_yet_listed");
         } else if side == VENUE {
-            let lane = self.archived.lane(self.publisher.feed, case.channel);
+            let lane = self.round.archived.lane(self.publisher.feed, case.channel);
             let is_unseen = lane.is_none_or(|it| it.doubts.touch(span, edges))
                 || edges && case.is_shared && bracket.neighbours.contains(&None);
             // Numbers that run on prove that nothing of this instrument's was lost between them.
@@ -141,8 +241,9 @@ impl Evidence<'_> {
         match (&instrument.symbol, instrument.is_recorded) {
             (None, _) if !self.publisher.knows_every_instrument => Some("undefined_instrument"),
             (Some(_), false) => Some("symbol_not_recorded"),
-            _ => (self.venue.touch(span, edges) || instrument.venue_doubts.touch(span, edges))
-                .then_some("not_in_recording"),
+            _ => (self.round.venue.touch(span, edges)
+                || instrument.venue_doubts.touch(span, edges))
+            .then_some("not_in_recording"),
         }
     }
 
@@ -163,8 +264,8 @@ impl Evidence<'_> {
             message_type: item.body.kind.into(),
             source_addr: self.publisher.source_addr,
             upstream: ours.map(source),
-            wire: theirs.map(|it| self.archived.position(self.publisher.feed, it.point)),
-            fields: ours.zip(theirs).map(|(a, b)| a.body.differences(&b.body)).unwrap_or_default(),
+            wire: theirs.map(|it| it.datagram.as_ref().expect("it was sent").of_message(it.point)),
+            fields: ours.zip(theirs).map(|(a, b)| a.differences(b)).unwrap_or_default(),
         }
     }
 }

@@ -3,12 +3,13 @@
 //! Where several share a key, and for depth, the two sequences are aligned as a diff aligns lines.
 //! Pairing by number would turn one dropped message into a difference in each that follows.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use foldhash::HashMap;
 use imara_diff::{Algorithm, Diff, Hunk, InternedInput, Interner};
 
-use super::body::{Item, Stream};
+use super::body::{Body, Details, Item, Stream};
 
 /// How far on an altered message looks for its original.
 const SEARCH_MAX: usize = 64;
@@ -17,7 +18,6 @@ const SEARCH_MAX: usize = 64;
 pub(super) struct Pairing {
     /// Indexes of the expected message and the sent one.
     pub pairs: Vec<(u32, u32)>,
-    pub keys: u64,
     pub repeats_a_key: bool,
 }
 
@@ -30,12 +30,13 @@ impl Pairing {
         let [mut ours, mut theirs] = sides.map(|side| Vec::from_iter(0..side.len() as u32));
         if stream == Stream::Depth {
             pairing.align(sides, [&ours, &theirs]);
-            pairing.keys = (ours.len() + theirs.len() - pairing.pairs.len()) as u64;
             return pairing;
         }
+        let has_ids =
+            stream == Stream::Trades && sides.iter().copied().flatten().all(|it| it.number != 0);
         let key = |side: usize, at: &u32| {
             let item = &sides[side][*at as usize];
-            (item.body.timestamp, item.number)
+            (item.body.timestamp, if has_ids { item.number } else { 0 })
         };
         ours.sort_by_key(|at| key(0, at));
         theirs.sort_by_key(|at| key(1, at));
@@ -46,7 +47,6 @@ impl Pairing {
                 let len = rest[side].iter().take_while(|at| key(side, at) == least).count();
                 rest[side].split_off(..len).unwrap_or_default()
             });
-            pairing.keys += 1;
             pairing.repeats_a_key |= copies.iter().any(|it| it.len() > 1);
             pairing.align(sides, copies);
         }
@@ -54,15 +54,22 @@ impl Pairing {
     }
 
     fn align(&mut self, sides: Sides<'_>, [ours, theirs]: [&[u32]; 2]) {
-        let bodies =
-            |side: usize, of| <[u32]>::iter(of).map(move |at| &sides[side][*at as usize].body);
+        let items = |side: usize, of| <[u32]>::iter(of).map(move |at| &sides[side][*at as usize]);
         if ours.len().min(theirs.len()) == 0
             || ours.len() + theirs.len() == 2
-                && bodies(0, ours).all(|it| it.stream() != Stream::Depth)
-            || bodies(0, ours).eq(bodies(1, theirs))
+                && items(0, ours).all(|it| it.body.stream() != Stream::Depth)
+            || ours.len() == theirs.len()
+                && items(0, ours).zip(items(1, theirs)).all(|(a, b)| a.is_borne_out_by(b))
         {
             return self.in_order(ours, theirs);
         }
+        // A detail tells messages apart only if all of them state it.
+        let is_stated: [bool; 5] =
+            from_fn(|at| items(0, ours).chain(items(1, theirs)).all(|it| it.details[at] != 0));
+        let told_apart_by = |it: &Item| -> (Body, Details) {
+            (it.body, from_fn(|at| if is_stated[at] { it.details[at] } else { 0 }))
+        };
+        let bodies = |side, of| items(side, of).map(told_apart_by);
         let interner = Interner::new(ours.len());
         let mut input = InternedInput { before: Vec::new(), after: Vec::new(), interner };
         input.update_before(bodies(0, ours));
@@ -78,7 +85,7 @@ impl Pairing {
                 let pairs = || bodies(0, &ours[a.clone()]).zip(bodies(1, &theirs[b.clone()]));
                 a.len() == b.len()
                     && before.len() != after.len()
-                    && pairs().all(|(a, b)| a.timestamp == b.timestamp)
+                    && pairs().all(|(a, b)| a.0.timestamp == b.0.timestamp)
                     && 2 * pairs().filter(|(a, b)| a != b).count() <= alone
             };
             if let Some([later_before, later_after]) = hunks.next_if(is_alteration) {
@@ -97,8 +104,8 @@ impl Pairing {
 
     /// An altered message has its original's timestamp, or differs in nothing else.
     fn by_likeness(&mut self, sides: Sides<'_>, [ours, theirs]: [&[u32]; 2]) {
-        let body = |side: usize, at: &u32| &sides[side][*at as usize].body;
-        let times = |side, of| <[u32]>::iter(of).map(move |at| body(side, at).timestamp);
+        let item = |side: usize, at: &u32| &sides[side][*at as usize];
+        let times = |side, of| <[u32]>::iter(of).map(move |at| item(side, at).body.timestamp);
         if theirs.is_empty() || times(0, ours).eq(times(1, theirs)) {
             return self.in_order(ours, theirs);
         }
@@ -106,12 +113,12 @@ impl Pairing {
             times(0, ours).enumerate().map(|(nth, it)| (it, nth)).rev().collect();
         let mut next = 0;
         for at in theirs {
-            let sent = body(1, at);
-            let from = first_at.get(&sent.timestamp).map_or(next, |first| next.max(*first));
+            let sent = item(1, at);
+            let from = first_at.get(&sent.body.timestamp).map_or(next, |first| next.max(*first));
             let cost = |(nth, candidate)| {
-                let expected = body(0, candidate);
+                let expected = item(0, candidate);
                 let (moved, distance) =
-                    (expected.timestamp != sent.timestamp, expected.distance(sent));
+                    (expected.body.timestamp != sent.body.timestamp, expected.distance(sent));
                 (!moved || distance == 0).then_some((moved, distance, nth))
             };
             if let Some((.., nth)) =

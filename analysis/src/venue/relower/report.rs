@@ -10,8 +10,10 @@ use strum::Display;
 use super::{Position, Skipped};
 use crate::venue::Refusals;
 
-/// Undefined symbols that are named. Further ones are counted under the empty name.
-const UNDEFINED_MAX: usize = 65_536;
+/// Symbols or keys that are named. Further ones are counted under the empty name.
+const NAMED_MAX: usize = 65_536;
+/// That are listed. The summary counts all.
+const FINDINGS_MAX: usize = 1_000_000;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Report {
@@ -30,6 +32,8 @@ pub struct Report {
     pub lowering_refusals: BTreeMap<&'static str, BTreeMap<&'static str, u64>>,
     /// How often the venue offered each symbol that the archive does not define.
     pub undefined_symbols: BTreeMap<String, u64>,
+    /// How often the adapter met each key that it does not know.
+    pub ignored_keys: BTreeMap<String, u64>,
 }
 
 /// Summed over the publishers and channels that carry each instrument.
@@ -121,19 +125,34 @@ pub enum Caveat {
     AmbiguousJoinKey,
 }
 
+impl Summary {
+    pub fn findings(&self) -> u64 {
+        self.fields_differ + self.re_lowered_not_on_wire + self.on_wire_not_re_lowered
+    }
+}
+
+pub(super) fn count_name(counts: &mut BTreeMap<String, u64>, name: &str) {
+    let (name, has_room) = (&name[..name.floor_char_boundary(255)], counts.len() < NAMED_MAX);
+    match counts.get_mut(name) {
+        Some(count) => *count += 1,
+        None => *counts.entry(if has_room { name } else { "" }.into()).or_default() += 1,
+    }
+}
+
 impl Report {
     pub(super) fn caveat(&mut self, caveat: Caveat, subject: String) {
         self.caveats.entry(caveat).or_default().insert(subject);
     }
 
     pub(super) fn undefined(&mut self, symbol: &str) {
-        let symbols = &mut self.undefined_symbols;
-        let symbol = &symbol[..symbol.floor_char_boundary(255)];
-        let has_room = symbols.len() < UNDEFINED_MAX;
-        match symbols.get_mut(symbol) {
-            Some(count) => *count += 1,
-            None => *symbols.entry(if has_room { symbol } else { "" }.into()).or_default() += 1,
-        }
+        count_name(&mut self.undefined_symbols, symbol);
+    }
+
+    /// One key is judged, which the venue, the wire or both have.
+    pub(super) fn count(&mut self, [at_venue, on_wire]: [bool; 2]) {
+        self.summary.keys += 1;
+        self.summary.re_lowered += u64::from(at_venue);
+        self.summary.on_wire += u64::from(on_wire);
     }
 
     pub(super) fn excuse(&mut self, why: &'static str) {
@@ -147,7 +166,9 @@ impl Report {
             Outcome::OnWireNotReLowered => &mut self.summary.on_wire_not_re_lowered,
             Outcome::FieldsDiffer => &mut self.summary.fields_differ,
         } += 1;
-        self.findings.push(finding);
+        if self.findings.len() < FINDINGS_MAX {
+            self.findings.push(finding);
+        }
     }
 
     pub(super) fn close(&mut self) {

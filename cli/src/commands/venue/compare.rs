@@ -6,21 +6,23 @@ use std::process::ExitCode;
 
 use anyhow::{bail, ensure};
 use dz_analysis::venue::Adapter;
-use dz_analysis::venue::relower::{Archived, Comparison, Finding, Key, Outcome, Report, Summary};
-use dz_storage::{Context, Window, format_time};
-use dz_wire::{Flow, Source};
+use dz_analysis::venue::relower::{Finding, Key, Outcome, ROUND_LEN, Report, Summary};
+use dz_query::venue::Sides;
+use dz_storage::{Context, format_time};
 
 use super::objects;
 use crate::commands::inputs::{Inputs, Narrowing, told_problems};
-use crate::text::{counted, number, plain, series, table};
+use crate::text::{counted, number, plain, say, series, table};
 
 /// The rest are in the JSON.
 const FINDINGS_SHOWN: usize = 50;
+/// Status 1 blames the publisher.
+const NOT_COMPARED: u8 = 2;
 
 /// Check that a publisher sent what the venue said, no more and no less
 #[derive(clap::Args)]
 #[command(after_help = "INPUT is the publisher's feed, with its definitions. \
-Exits with 1 on a finding, and if nothing could be compared.
+Exits with 1 on a finding, and with 2 if nothing could be compared.
 
 Examples:
   dz-recorder venue compare --venue /srv/venue/completed/tob /srv/completed/tob
@@ -50,19 +52,19 @@ fn only<T>(mut all: Vec<T>, what: &str, name: impl Fn(&T) -> String) -> anyhow::
 }
 
 impl Args {
-    pub fn run(self, mut adapter: impl Adapter) -> anyhow::Result<ExitCode> {
+    pub fn run(self, adapter: impl Adapter) -> anyhow::Result<ExitCode> {
+        Ok(ExitCode::from(self.status(adapter).unwrap_or_else(|error| {
+            say(&format!("dz-recorder: {error:#}"));
+            NOT_COMPARED
+        })))
+    }
+
+    fn status(&self, mut adapter: impl Adapter) -> anyhow::Result<u8> {
         let problems = told_problems();
-        let is_sound = || {
-            ensure!(
-                problems.list().is_empty(),
-                "nothing was compared, since an input cannot be read"
-            );
-            Ok(())
-        };
         let venues = objects::find(&self.venue, &problems);
         let mut archives =
             self.inputs.find_in(&self.narrowing.scope()?, Context::Sequences, &problems)?;
-        is_sound()?;
+        ensure!(problems.list().is_empty(), "nothing was compared, since an input cannot be read");
         let venue = only(venues, "--venue", |it| {
             format!("{} by {}", it.header.feed, it.header.observation)
         })?;
@@ -74,23 +76,14 @@ impl Args {
             format!("{} at {}", it.feed.as_deref().unwrap_or("a capture"), it.identity.site)
         })?;
 
-        let Window { from_ns, to_ns } = self.narrowing.window();
-        let mut archived = Archived::new(from_ns..to_ns);
-        self.inputs.read(&archive, &problems, |_, opened| {
-            archived.open(&opened.opening);
-            while opened.file.poll(&mut archived)? == Flow::More {
-                archived.check_size()?;
-            }
-            Ok(())
-        })?;
-        is_sound()?;
-        let mut comparison = Comparison::new(archived)?;
-        dz_query::venue::compare(&venue, &mut adapter, &mut comparison)?;
-        let report = comparison.finish();
+        let (inputs, window) = (&*self.inputs, self.narrowing.window());
+        let sides = Sides { venue: &venue, inputs, archive: &archive, window };
+        let report = sides.compare(&mut adapter, ROUND_LEN, &problems)?;
         match self.print(&report) {
             // A reader that stops early must not turn findings into success.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(if report.clean { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+            _ if report.clean => Ok(0),
+            _ => Ok(if report.findings.is_empty() { NOT_COMPARED } else { 1 }),
         }
     }
 
@@ -109,7 +102,7 @@ impl Args {
 fn write_prose(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let Report { summary, findings, .. } = report;
     let Summary { on_wire, re_lowered, identical, .. } = *summary;
-    match (report.clean, findings.len()) {
+    match (report.clean, summary.findings()) {
         (true, _) => {
             writeln!(out, "Clean: {} identical, and no finding.", counted(identical, "message"))?
         }
@@ -123,7 +116,7 @@ fn write_prose(out: &mut impl Write, report: &Report) -> io::Result<()> {
                     "The two share no message; check their times, and that `ts` is in nanoseconds.",
             }
         )?,
-        (false, count) => writeln!(out, "Not clean: {}.", counted(count as u64, "finding"))?,
+        (false, count) => writeln!(out, "Not clean: {}.", counted(count, "finding"))?,
     }
     let counts = [
         ("on_wire", on_wire),
@@ -143,7 +136,11 @@ fn write_prose(out: &mut impl Write, report: &Report) -> io::Result<()> {
         write_finding(out, finding)?;
     }
     if findings.len() > FINDINGS_SHOWN {
-        writeln!(out, "\n{} more; --json lists them all.", findings.len() - FINDINGS_SHOWN)?;
+        writeln!(
+            out,
+            "\n{} more; --json lists up to a million.",
+            summary.findings() - FINDINGS_SHOWN as u64
+        )?;
     }
 
     let skipped = serde_json::to_value(report.skipped)?;
@@ -155,7 +152,7 @@ fn write_prose(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let refused = report.lowering_refusals.iter().flat_map(|(why, fields)| {
         fields.iter().map(move |(field, count)| (format!("{why} {field}"), *count))
     });
-    let sections: [(_, Vec<_>); 4] = [
+    let sections: [(_, Vec<_>); 5] = [
         (
             "Unverifiable",
             report.unverifiable.iter().map(|(why, it)| (why.to_string(), *it)).collect(),
@@ -165,6 +162,7 @@ fn write_prose(out: &mut impl Write, report: &Report) -> io::Result<()> {
             "Symbols that the archive does not define",
             report.undefined_symbols.clone().into_iter().collect(),
         ),
+        ("Keys that were ignored", report.ignored_keys.clone().into_iter().collect()),
         ("Skipped in the archive", skipped.filter(|it| it.1 > 0).collect()),
     ];
     writeln!(out)?;

@@ -1,9 +1,11 @@
 //! `venue compare`, against publishers whose faults are known.
 
-use dz_analysis::loss::Opening;
-use dz_analysis::venue::relower::Archived;
-use dz_storage::CaptureFile;
-use dz_wire::{Feed, PortRole, Source};
+use dz_analysis::venue::JsonLines;
+use dz_query::venue::Sides;
+use dz_query::{Inputs, Problems};
+use dz_storage::{CaptureFile, Window};
+use dz_wire::message::{Message, Messages};
+use dz_wire::{Datagram, Feed, PortRole, Source};
 use serde_json::{Value, json};
 
 use super::world::*;
@@ -23,7 +25,10 @@ fn compare(rig: &Rig, options: &str) -> Value {
         2 * paired + alone,
         "every message is accounted for"
     );
-    assert_eq!(ran.code, i32::from(report["clean"] == false));
+    assert_eq!(
+        ran.code,
+        if outcomes(&report).is_empty() { 2 * i32::from(count("identical") == 0) } else { 1 }
+    );
     report
 }
 
@@ -170,7 +175,7 @@ fn comparing_nothing_is_not_clean_and_what_cannot_be_compared_is_named() {
     archive(&rig, &sent);
     record(&rig, &said[..2], 2);
     let ran = rig.run("venue compare --venue venue ams");
-    assert!(ran.code == 1 && ran.out.starts_with("Not clean: nothing was compared."), "{ran:?}");
+    assert!(ran.code == 2 && ran.out.starts_with("Not clean: nothing was compared."), "{ran:?}");
 
     let trade = |symbol, px| {
         json!({"type": "trade", "symbol": symbol, "ts": 1, "px": px, "qty": 1}).to_string()
@@ -193,41 +198,177 @@ fn comparing_nothing_is_not_clean_and_what_cannot_be_compared_is_named() {
     assert_eq!(report["lowering_refusals"], json!({"too_precise": {"price": 1}}));
     assert_eq!(report["skipped"]["reference_data"], 4);
 
-    sent[1].2[24 + 8] = 9;
-    archive(&rig, &sent);
-    rig.run("venue compare --venue venue ams").refused(&["Source IDs [7, 9]"]);
     archive(&rig, &world.sent(&world.steps));
     std::fs::write(&objects[1], "changed").unwrap();
-    rig.run("venue compare --venue venue ams").refused(&["dzus.zst: byte_count is 7"]);
+    let ran = rig.run("venue compare --venue venue ams");
+    assert!(ran.code == 2 && ran.err.contains("dzus.zst: byte_count is 7"), "{ran:?}");
 }
 
 #[test]
-fn the_archive_side_offers_every_message_of_a_real_capture_with_its_place() {
-    let Some(path) = shared("captures/mbp_sharded.pcap") else { return };
-    let expected: Value =
-        dz_storage::durable::read_json(&path.with_extension("expected.json")).unwrap();
-    let count = |names: &[&str]| {
-        names.iter().filter_map(|it| expected["messages"][it].as_u64()).sum::<u64>()
+fn what_the_venue_did_not_state_is_no_finding_and_an_altered_key_is_one() {
+    let (rig, mut rng) = (Rig::offline(), rng());
+    for feed in FEEDS {
+        let world = World::new(&mut rng, feed, 900);
+        let mut said = world.said(&world.steps);
+        said[5].1.insert_str(1, r#""note":{"any":[1]},"#);
+        record(&rig, &said, 500);
+        let mut steps = world.steps.clone();
+        for Step { message: it, .. } in &mut steps {
+            match it[0] {
+                // An update id, a source count and the quantity of a side that is gone.
+                0x03 => (it[56], it[54], it[44]) = (9, 4, if it[10] & 8 == 0 { it[44] } else { 5 }),
+                0x04 => it[44] = 9,
+                // Its order count, its index, its reason and its flags.
+                0x40 => it[40..46].fill(1),
+                _ => it[32] = 3,
+            }
+        }
+        archive(&rig, &world.sent(&steps));
+        let report = compare(&rig, "");
+        assert_eq!(
+            (&report["summary"]["identical"], &report["ignored_keys"]),
+            (&json!(900), &json!({"note": 1})),
+            "{report}"
+        );
+
+        let at = 300 + steps[300..].iter().position(|it| it.message[0] == 0x04).unwrap();
+        for (offset, field) in [(40, "trade_id"), (12, "timestamp_ns"), (10, "aggressor_side")] {
+            let mut steps = steps.clone();
+            steps[at].message[offset] ^= 3;
+            archive(&rig, &world.sent(&steps));
+            let report = compare(&rig, "");
+            assert_eq!(outcomes(&report), ["fields_differ"], "{field}: {report}");
+            assert_eq!(report["findings"][0]["fields"][0]["field"], field);
+        }
+    }
+}
+
+#[test]
+fn a_side_that_changed_must_be_flagged() {
+    let rig = Rig::offline();
+    let world = World::new(&mut fastrand::Rng::with_seed(1), Feed::TopOfBook, 300);
+    let is_kept = |it: &&Step| it.message[0] == 0x03 && it.message[4] == 0 && it.message[10] == 3;
+    let mut steps = Vec::from_iter(world.steps.iter().filter(is_kept).cloned());
+    record(&rig, &world.said(&steps), 500);
+    steps[1..].iter_mut().for_each(|it| it.message[10] = 1);
+    archive(&rig, &world.sent(&steps));
+    assert_eq!(compare(&rig, "")["clean"], true);
+    let at = (9..).find(|at| steps[*at].message[28..36] != steps[at - 1].message[28..36]).unwrap();
+    steps[at].message[10] = 2;
+    archive(&rig, &world.sent(&steps));
+    let fields = json!([{"field": "update_flags", "re_lowered": 3, "on_wire": 2}]);
+    assert_eq!(compare(&rig, "")["findings"][0]["fields"], fields);
+}
+
+#[test]
+fn judging_in_many_rounds_finds_what_one_round_does() {
+    let (rig, mut rng) = (Rig::offline(), rng());
+    for feed in FEEDS {
+        let world = World::ticking(&mut rng, feed, 60_000, 20_000_000);
+        record(&rig, &world.said(&world.steps[2000..]), 9000);
+        let mut steps = world.steps.clone();
+        for nth in (1..10).rev() {
+            steps.remove(6000 * nth + rng.usize(..100));
+            let altered = &mut steps[6000 * nth - 3000].message;
+            let price = if altered[0] & 0x40 == 0 { 22 } else { 18 };
+            altered[price] = 1;
+        }
+        let mut sent = world.sent(&steps);
+        sent.drain(40_000..40_050);
+        archive(&rig, &sent[..58_000]);
+        let (inputs, problems) = (Inputs::at(vec![rig.path("ams")]), Problems::default());
+        let venue = &dz_storage::venue::Found::at(&[rig.path("venue")]).recordings[0];
+        let sides = Sides {
+            venue,
+            inputs: &inputs,
+            archive: &inputs.find(&problems)[0],
+            window: Window::ALL,
+        };
+        let [one, many] = [1 << 20, 4000]
+            .map(|round_len| json!(sides.compare(&mut JsonLines, round_len, &problems).unwrap()));
+        assert_eq!(outcomes(&one).len(), 18);
+        assert_eq!([&one["summary"], &one["findings"]], [&many["summary"], &many["findings"]]);
+    }
+}
+
+/// What the venue must have said for one publisher's messages, in raw units.
+fn transcript(path: &std::path::Path, source: &str) -> Vec<(u64, String)> {
+    let (mut terms, mut events) = (std::collections::HashMap::new(), Vec::new());
+    let mut take = |datagram: &Datagram| {
+        let messages = Messages::new(datagram.payload).into_iter().flatten();
+        for message in messages.filter(|_| datagram.src.ip().to_string() == source) {
+            let (id, event) = match message {
+                Message::InstrumentDefinition(it) => {
+                    let symbol = String::from_utf8_lossy(it.symbol()).into_owned();
+                    terms.insert(
+                        it.instrument_id(),
+                        (symbol, it.price_exponent(), it.qty_exponent()),
+                    );
+                    continue;
+                }
+                Message::Quote(it) => (
+                    it.instrument_id(),
+                    format!(
+                        r#""quote","ts":{},"bid":[{}eP,{}eQ],"ask":[{}eP,{}eQ]"#,
+                        it.timestamp(),
+                        it.bid_price(),
+                        it.bid_quantity(),
+                        it.ask_price(),
+                        it.ask_quantity()
+                    ),
+                ),
+                Message::Trade(it) => (
+                    it.instrument_id(),
+                    format!(
+                        r#""trade","ts":{},"px":{}eP,"qty":{}eQ"#,
+                        it.timestamp(),
+                        it.price(),
+                        it.quantity()
+                    ),
+                ),
+                Message::LevelUpdate(it) => (
+                    it.instrument_id(),
+                    format!(
+                        r#""level","ts":{},"side":"{}","px":{}eP,"qty":{}eQ"#,
+                        it.timestamp(),
+                        ["bid", "ask"][usize::from(it.side())],
+                        it.price(),
+                        it.quantity()
+                    ),
+                ),
+                _ => continue,
+            };
+            events.push((datagram.recv_ns, id, event));
+        }
     };
-    let mut archived = Archived::new(0..u64::MAX);
-    archived.open(&Opening::default());
-    CaptureFile::open(&path).unwrap().drain(&mut archived).unwrap();
-    archived.finish().unwrap();
-    assert_eq!(
-        [
-            archived.messages().count(),
-            archived.state_messages().count(),
-            archived.reference_messages().count()
-        ],
-        [
-            count(&["Trade", "LevelUpdate", "BookClear"]),
-            count(&["SnapshotBegin", "SnapshotLevel", "SnapshotEnd", "InstrumentReset"]),
-            count(&["InstrumentDefinition", "ManifestSummary"]),
-        ]
-        .map(|it| it as usize)
-    );
-    let places = archived
-        .messages()
-        .map(|(at, _)| (at.channel, at.dst_port, at.sequence_number, at.message_index));
-    assert_eq!(places.collect::<std::collections::HashSet<_>>().len(), archived.messages().count());
+    CaptureFile::open(path).unwrap().drain(&mut take).unwrap();
+    let line = |(recv_ns, id, event): &(u64, u32, String)| {
+        let (symbol, price, quantity) = terms.get(id)?;
+        let event =
+            event.replace("eP", &format!("e{price}")).replace("eQ", &format!("e{quantity}"));
+        Some((*recv_ns, format!(r#"{{"symbol":{},"type":{event}}}"#, json!(symbol))))
+    };
+    events.iter().filter_map(line).collect()
+}
+
+#[test]
+fn a_real_publisher_is_faithful_to_a_transcript_of_itself() {
+    let (Some(dir), rig) = (shared("captures"), Rig::offline()) else { return };
+    for (name, source, at_least) in [
+        ("tob_btc_pub_a", "192.0.2.1", 4000),
+        ("tob_btc_dual", "192.0.2.2", 4000),
+        ("mbp_sharded", "192.0.2.5", 30),
+    ] {
+        let path = dir.join(format!("{name}.pcap"));
+        record(&rig, &transcript(&path, source), 5000);
+        rig.run(&format!("extract {} --source {source} --force -o own.pcapng", path.display()))
+            .ok();
+        let report = rig.run("venue compare --venue venue own.pcapng --json").ok().json();
+        assert!(report["summary"]["identical"].as_u64() > Some(at_least), "{name}: {report}");
+    }
+    let Some(dir) = shared("faults/venue") else { return };
+    for name in ["flags", "reason"].map(|it| format!("{}/venue-update-{it}", dir.display())) {
+        rig.sh(&format!("rm -rf v; {RECORDER} venue record --feed f --out v < {name}.jsonl 2>&1"));
+        rig.run(&format!("venue compare --venue v/completed {name}.pcap")).ok();
+    }
 }

@@ -98,7 +98,7 @@ fn a_book_gives_rows_only_while_it_is_whole_wherever_the_objects_end() {
         let rig = Rig::offline();
         record(&rig, &said(&script.map(|it| it.0)), each);
         let printed = rig.run(ROWS).ok().out;
-        assert!(printed.contains("unknown field `aks`"), "{printed}");
+        assert!(printed.contains("ignored_key"), "{printed}");
         assert_eq!(tops(&rig), expected);
         let counts = [
             "message",
@@ -109,17 +109,17 @@ fn a_book_gives_rows_only_while_it_is_whole_wherever_the_objects_end() {
             "desync",
             "unanchored",
             "book_top",
+            "ignored_key",
         ];
         assert_eq!(
             counts.map(|it| total(&rig, &format!("{it}_count"))),
-            [28, 5, 19, 1, 2, 1, 2, 9]
+            [28, 5, 19, 1, 2, 1, 2, 9, 1]
         );
         let quote = &table(&rig, "venue_book_top")[5];
         assert_eq!(quote["book_key"], 0xE262_FFA6_6427_DB4A_u64);
         assert_eq!([&quote["upstream_sid"], &quote["upstream_seq"]], [4, 5]);
         if each == 100 {
-            let refusals =
-                json!([["malformed", 1], ["schema", 2], ["truncated", 1], ["unknown_field", 1]]);
+            let refusals = json!([["malformed", 1], ["schema", 3], ["truncated", 1]]);
             assert_eq!(table(&rig, "venue_object")[0]["refusals"], refusals);
         }
     }

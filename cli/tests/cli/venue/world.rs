@@ -34,8 +34,12 @@ pub struct World {
 impl World {
     /// Six steps share each tick of the clock, and many a state comes again.
     pub fn new(rng: &mut fastrand::Rng, feed: Feed, count: u64) -> Self {
+        Self::ticking(rng, feed, count, 1_000_000)
+    }
+
+    pub fn ticking(rng: &mut fastrand::Rng, feed: Feed, count: u64, tick_ns: u64) -> Self {
         let start_ns = dz_runtime::wall_ns() / (3600 * SECOND) * 3600 * SECOND - 1800 * SECOND;
-        let step = |nth| Self::step(rng, feed, (nth, start_ns + (1 + nth / 6) * 1_000_000));
+        let step = |nth| Self::step(rng, feed, (nth, start_ns + (1 + nth / 6) * tick_ns));
         Self { feed, start_ns, steps: (0..count).map(step).collect() }
     }
 
