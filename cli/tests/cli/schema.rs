@@ -1,5 +1,8 @@
 //! Creating the schema, and upgrading the first recorder's.
 
+use dz_schemas::{EventRow, Rows};
+use dz_storage::durable;
+
 use crate::loader::{archive, configure, load, recently};
 use crate::rig::store::Store;
 use crate::rig::*;
@@ -13,6 +16,36 @@ fn the_checked_in_sql_is_what_the_row_types_give() {
     assert!(
         tables == include_str!("../../../schemas/sql/tables.sql").trim_end(),
         "write this to schemas/sql/tables.sql:\n{tables}"
+    );
+}
+
+#[test]
+fn stored_exponents_of_0_become_null_where_there_was_no_definition() {
+    let rig = Rig::offline();
+    let Some(store) = Store::with_schema(&rig) else { return };
+    for table in ["event", "book_top"] {
+        store.execute(&format!("ALTER TABLE db.{table} MODIFY COLUMN price_exp Int8 DEFAULT 0"));
+        store.execute(&format!("ALTER TABLE db.{table} MODIFY COLUMN price_exp REMOVE DEFAULT"));
+        store.execute(&format!(
+            "INSERT INTO db.{table} (recv_ts, instrument_id, undefined) SELECT now64(), number, number FROM numbers(2)"
+        ));
+    }
+    assert_eq!(store.apply(&rig).matches("MODIFY COLUMN").count(), 2);
+    assert!(!store.apply(&rig).contains("MODIFY COLUMN"));
+    for table in ["event", "book_top"] {
+        let query = format!("SELECT price_exp IS NULL FROM db.{table} ORDER BY instrument_id");
+        wait_until("the rows are rewritten", || store.query(&query) == "0\n1");
+    }
+
+    // As a spool holds them.
+    let row = |undefined| EventRow { price_exp: Some(-2), undefined, ..Default::default() };
+    let mut rows = Rows::of(&[row(false), row(true)], &Default::default());
+    let at = rows.table.columns.iter().position(|it| it.name == "price_exp").unwrap();
+    rows.columns[at].present.clear();
+    let rows: Rows = durable::unpack(&durable::pack(&rows).unwrap()).unwrap();
+    assert_eq!(
+        (&*rows.columns[at].present, &*rows.columns[at].numbers),
+        (&[true, false][..], &[-2_i64 as u64][..])
     );
 }
 

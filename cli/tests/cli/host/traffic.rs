@@ -92,6 +92,8 @@ fn in_a_foreign_file_a_corrupt_datagram_changes_what_a_missing_one_does() {
     let answers = |name: &str| {
         ["book --json", "conformance --json"]
             .map(|line| rig.run(&format!("{line} {name}/f.pcap")).ok().out)
+            // Packets are stamped by their places in the file.
+            .map(|it| String::from_iter(it.lines().filter(|line| !line.contains("as_of_ts"))))
     };
     for _ in 0..20 {
         let at = rng.usize(20..280);
@@ -190,7 +192,9 @@ fn datagrams_that_arrive_joined_are_recorded_as_they_were_or_blame_nobody() {
         assert_eq!(fleet.sites[0].metric("over_mtu_packets_total", ""), 1.0);
         fleet.send_to(&[1], 1);
         let found = fleet.stop();
-        assert_eq!((found.from(11), found.gaps().len()), (vec![("ams", 3, "offload")], 1));
+        // Each site lacks what only the other was sent, if it listened for long enough after that.
+        let within = found.gaps().iter().filter(|it| it["at_edge"] == false).count();
+        assert_eq!((found.from(11), within), (vec![("ams", 3, "offload")], 1));
         assert_eq!(fleet.sites[0].dir.archive(0).manifests[0].instances[0].count, 15);
     }
 }

@@ -28,6 +28,18 @@ fn keeps(now: &Value, then: &Value) -> bool {
     }
 }
 
+/// A row of 0.1.0, whose books were certain again once their deltas ran on after the gap at 261.
+fn unconfirmed(row: &Value) -> Value {
+    let mut row = row.clone();
+    if row["sequence_number"].as_u64() > Some(261) && row["book_certain"] == 1 {
+        (row["book_certain"], row["uncertain_since"]) = (0.into(), 261.into());
+        row["uncertain_reason"] = "unconfirmed".into();
+    } else if row["status_after"] == "ready" {
+        row["status_after"] = "gap".into();
+    }
+    row
+}
+
 #[track_caller]
 fn assert_tables_as_expected(rig: &Rig, dir: &str) {
     let names = rig.names("expected", ".jsonl.gz");
@@ -39,7 +51,8 @@ fn assert_tables_as_expected(rig: &Rig, dir: &str) {
         assert_eq!(now.len(), then.lines().count(), "{table}");
         for line in then.lines() {
             let then = serde_json::from_str(line).unwrap();
-            assert!(now.iter().any(|now| keeps(now, &then)), "{table} lacks {line}");
+            let is_kept = |now| keeps(now, &then) || keeps(now, &unconfirmed(&then));
+            assert!(now.iter().any(is_kept), "{table} lacks {line}");
         }
     }
 }
