@@ -80,6 +80,11 @@ impl Column {
         })
     }
 
+    #[inline(never)]
+    pub(crate) fn pad_with_nulls(&mut self, len: usize) {
+        self.present.resize(len, false);
+    }
+
     /// The value of each run, repeated.
     pub fn expanded(&self) -> impl Iterator<Item = u32> {
         self.runs.iter().flat_map(|&(value, times)| std::iter::repeat_n(value, times as usize))
@@ -114,6 +119,12 @@ pub trait Field {
     const NULLABLE: bool = false;
 
     fn push(&self, column: &mut Column);
+
+    /// As row `at` of a batch. Nulls may be left out until the next value, or the batch's end.
+    #[inline(always)]
+    fn push_at(&self, column: &mut Column, _at: usize) {
+        self.push(column);
+    }
 
     fn push_times(&self, column: &mut Column, times: u32) {
         (0..times).for_each(|_| self.push(column));
@@ -207,6 +218,17 @@ macro_rules! nullable {
             fn push(&self, column: &mut Column) {
                 column.present.push(self.is_some());
                 self.inspect(|value| value.push(column));
+            }
+
+            #[inline(always)]
+            fn push_at(&self, column: &mut Column, at: usize) {
+                if let Some(value) = self {
+                    if column.present.len() < at {
+                        column.pad_with_nulls(at);
+                    }
+                    column.present.push(true);
+                    value.push(column);
+                }
             }
         }
     )*};

@@ -110,7 +110,7 @@ pub trait Row {
     const TABLE: &'static Table;
 
     #[doc(hidden)]
-    fn push(&self, columns: &mut [Column]);
+    fn push(&self, columns: &mut [Column], at: usize);
 
     #[doc(hidden)]
     fn fill(origin: &Origin, columns: &mut [Column], times: u32);
@@ -140,9 +140,9 @@ macro_rules! table {
             };
 
             #[inline]
-            fn push(&self, columns: &mut [$crate::Column]) {
+            fn push(&self, columns: &mut [$crate::Column], at: usize) {
                 let [$($name),*] = columns else { unreachable!("the batch is of another table") };
-                $(let _ = &$name; $(<$rust as $crate::Field>::push(&self.$name, $name);)?)*
+                $(let _ = &$name; $(<$rust as $crate::Field>::push_at(&self.$name, $name, at);)?)*
             }
 
             fn fill(origin: &$crate::Origin, columns: &mut [$crate::Column], times: u32) {
@@ -231,13 +231,15 @@ impl Rows {
 
     #[inline]
     pub fn push<R: Row>(&mut self, row: &R) {
-        row.push(&mut self.columns);
+        row.push(&mut self.columns, self.len);
         self.len += 1;
     }
 
-    /// Fills in the shared columns, after the last row.
+    /// Fills in the shared columns and the last nulls, after the last row.
     pub fn seal<R: Row>(&mut self, origin: &Origin) {
         R::fill(origin, &mut self.columns, self.len as u32);
+        let nullable = self.table.columns.iter().zip(&mut self.columns).filter(|it| it.0.nullable);
+        nullable.for_each(|(_, column)| column.pad_with_nulls(self.len));
     }
 
     /// Empties the batch and keeps its memory.

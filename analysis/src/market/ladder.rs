@@ -65,6 +65,9 @@ pub struct Ladder {
     orders: HashMap<u64, (u8, i64, u64)>,
     /// Levels on each side beyond which nothing is known; 0 for a whole book.
     pub(crate) depth_bound: u32,
+    /// The levels are not kept up as the orders change, since nobody looks until the end.
+    #[serde(skip)]
+    defers_levels: bool,
 }
 
 impl Ladder {
@@ -73,6 +76,18 @@ impl Ladder {
         let mut ladder = Self::default();
         ladder.orders.reserve(orders.min(1024) as usize);
         ladder
+    }
+
+    /// Its orders will have no levels until [`Self::sum_levels`].
+    pub(crate) fn defer_levels(&mut self) {
+        self.defers_levels = true;
+    }
+
+    pub(crate) fn sum_levels(&mut self) {
+        if std::mem::take(&mut self.defers_levels) {
+            let orders = Vec::from_iter(self.orders.values().copied());
+            orders.into_iter().for_each(|(side, price, quantity)| self.add(side, price, quantity));
+        }
     }
 
     /// One side's prices and quantities, best first.
@@ -117,10 +132,7 @@ impl Ladder {
                 {
                     self.lessen(side, price, earlier);
                 }
-                if quantity > 0 {
-                    let level = self.levels[usize::from(side)].entry(price).or_default();
-                    *level = level.saturating_add(quantity);
-                }
+                self.add(side, price, quantity);
             }
             Delta::Take { id, quantity } => {
                 let Entry::Occupied(mut order) = self.orders.entry(id) else { return true };
@@ -153,9 +165,18 @@ impl Ladder {
     }
 
     #[inline]
+    fn add(&mut self, side: u8, price: i64, quantity: u64) {
+        if quantity > 0 && !self.defers_levels {
+            let level = self.levels[usize::from(side)].entry(price).or_default();
+            *level = level.saturating_add(quantity);
+        }
+    }
+
+    #[inline]
     fn lessen(&mut self, side: u8, price: i64, by: u64) {
-        if let std::collections::btree_map::Entry::Occupied(mut level) =
-            self.levels[usize::from(side)].entry(price)
+        if !self.defers_levels
+            && let std::collections::btree_map::Entry::Occupied(mut level) =
+                self.levels[usize::from(side)].entry(price)
         {
             match level.get().saturating_sub(by) {
                 0 => _ = level.remove(),

@@ -121,6 +121,7 @@ pub struct TopOrigin {
 
 /// Is told what the fold does. `()` hears nothing, for those who only want the books.
 pub trait Listener {
+    /// If not, a book of orders has its levels only once the input has ended.
     const WANTS_TOPS: bool = false;
 
     fn wants_event(&self, _message: Message<'_>) -> bool {
@@ -308,6 +309,7 @@ impl MarketFold {
     /// The input has ended: nothing waits any longer.
     pub fn finish(&mut self, listener: &mut impl Listener) {
         self.release(None, listener);
+        self.channels.iter_mut().for_each(Channel::sum_levels);
         self.close(listener);
     }
 }

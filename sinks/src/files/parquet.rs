@@ -235,14 +235,21 @@ impl Chunk {
     }
 }
 
-/// Levels of one bit, packed, after their length.
+/// Levels of one bit, packed or as one run, after their length.
 fn push_levels(out: &mut Vec<u8>, bits: &[bool]) {
     let mut packed = Vec::new();
-    varint(&mut packed, (bits.len().div_ceil(8) as u64) << 1 | 1);
-    packed.extend(
-        bits.chunks(8)
-            .map(|eight| eight.iter().rev().fold(0, |byte, bit| byte << 1 | u8::from(*bit))),
-    );
+    let set: usize = bits.iter().map(|bit| usize::from(*bit)).sum();
+    if !bits.is_empty() && (set == 0 || set == bits.len()) {
+        varint(&mut packed, (bits.len() as u64) << 1);
+        packed.push(bits[0].into());
+    } else {
+        varint(&mut packed, (bits.len().div_ceil(8) as u64) << 1 | 1);
+        let pack =
+            |eight: &[bool]| eight.iter().rev().fold(0, |byte, bit| byte << 1 | u8::from(*bit));
+        let (whole, rest) = bits.as_chunks::<8>();
+        packed.extend(whole.iter().map(|eight| pack(eight)));
+        packed.extend((!rest.is_empty()).then(|| pack(rest)));
+    }
     out.extend((packed.len() as u32).to_le_bytes());
     out.extend(packed);
 }

@@ -175,12 +175,15 @@ impl Channel {
             Message::SnapshotBegin(m, _) => {
                 let (snapshot_id, anchor_seq, total) = (m.snapshot_id(), m.anchor_seq(), m.total());
                 let (last_instrument_seq, timestamp) = (m.last_instrument_seq(), m.timestamp());
-                let (depth_bound, ladder) = match message {
+                let (depth_bound, mut ladder) = match message {
                     Message::SnapshotBegin(_, Some(depth)) => {
                         (depth.depth_bound(), Ladder::default())
                     }
                     _ => (0, Ladder::expecting(total)),
                 };
+                if !L::WANTS_TOPS {
+                    ladder.defer_levels();
+                }
                 let group = Group {
                     instrument_id: id,
                     snapshot_id,

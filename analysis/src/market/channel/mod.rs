@@ -115,6 +115,10 @@ impl Channel {
         self.books.iter().map(|(id, book)| (*id, book))
     }
 
+    pub(super) fn sum_levels(&mut self) {
+        self.books.values_mut().for_each(|it| it.ladder.sum_levels());
+    }
+
     /// The receive time of the latest datagram that bears on `book`.
     pub fn as_of_ns(&self, book: &Book) -> u64 {
         self.latest.0.recv_ns.max(book.anchored_ns)
