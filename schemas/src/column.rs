@@ -63,8 +63,10 @@ impl Column {
 
     #[inline]
     fn push_text(&mut self, text: &str, times: u32) {
+        // An empty string's pointer is to no memory, which makes a vectorised comparison very slow.
+        let is_same = |own: &str| own.len() == text.len() && (text.is_empty() || own == text);
         match self.runs.last_mut() {
-            Some((latest, len)) if self.texts[*latest as usize] == text => *len += times,
+            Some((latest, len)) if is_same(&self.texts[*latest as usize]) => *len += times,
             _ => {
                 let key = self.key_of(text);
                 self.runs.push((key, times));

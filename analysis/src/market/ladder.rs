@@ -65,9 +65,10 @@ pub struct Ladder {
     orders: HashMap<u64, (u8, i64, u64)>,
     /// Levels on each side beyond which nothing is known; 0 for a whole book.
     pub(crate) depth_bound: u32,
-    /// The levels are not kept up as the orders change, since nobody looks until the end.
+    /// Set if nobody looks until the end. The levels are then not kept up, and the orders change in
+    /// batches, which miss the cache less.
     #[serde(skip)]
-    defers_levels: bool,
+    deferred: Option<Vec<Delta>>,
 }
 
 impl Ladder {
@@ -80,11 +81,12 @@ impl Ladder {
 
     /// Its orders will have no levels until [`Self::sum_levels`].
     pub(crate) fn defer_levels(&mut self) {
-        self.defers_levels = true;
+        self.deferred = Some(Vec::new());
     }
 
     pub(crate) fn sum_levels(&mut self) {
-        if std::mem::take(&mut self.defers_levels) {
+        self.apply_deferred();
+        if self.deferred.take().is_some() {
             let orders = Vec::from_iter(self.orders.values().copied());
             orders.into_iter().for_each(|(side, price, quantity)| self.add(side, price, quantity));
         }
@@ -115,6 +117,29 @@ impl Ladder {
     /// False if the delta means nothing: it names no side, or is a ranged clear of both.
     #[inline]
     pub(crate) fn apply(&mut self, delta: Delta) -> bool {
+        match (&mut self.deferred, delta) {
+            (Some(deferred), Delta::Add { side: 0..=1, .. } | Delta::Take { .. }) => {
+                deferred.push(delta);
+                if deferred.len() > 2 * self.orders.len() + 16 {
+                    self.apply_deferred();
+                }
+                true
+            }
+            _ => self.apply_now(delta),
+        }
+    }
+
+    #[inline(never)]
+    fn apply_deferred(&mut self) {
+        let Some(mut deferred) = self.deferred.as_mut().map(std::mem::take) else { return };
+        // One pass in order fetches the table far sooner than the deltas would, each at random.
+        std::hint::black_box(self.orders.keys().fold(0, |all, id| all ^ id));
+        deferred.drain(..).for_each(|delta| _ = self.apply_now(delta));
+        self.deferred = Some(deferred);
+    }
+
+    #[inline(always)]
+    fn apply_now(&mut self, delta: Delta) -> bool {
         match delta {
             Delta::Level { side: side @ 0..=1, price, quantity } => {
                 self.set(side.into(), price, quantity)
@@ -166,7 +191,7 @@ impl Ladder {
 
     #[inline]
     fn add(&mut self, side: u8, price: i64, quantity: u64) {
-        if quantity > 0 && !self.defers_levels {
+        if quantity > 0 && self.deferred.is_none() {
             let level = self.levels[usize::from(side)].entry(price).or_default();
             *level = level.saturating_add(quantity);
         }
@@ -174,7 +199,7 @@ impl Ladder {
 
     #[inline]
     fn lessen(&mut self, side: u8, price: i64, by: u64) {
-        if !self.defers_levels
+        if self.deferred.is_none()
             && let std::collections::btree_map::Entry::Occupied(mut level) =
                 self.levels[usize::from(side)].entry(price)
         {
