@@ -27,7 +27,7 @@ COMMON = """
     (it -> it * 16000000) AS sent, 300000 * (side + 1) + cityHash64(number) % 50000 AS delay,
     intDiv(nth, 16) AS turn,
     (it -> 20 * it + if(side = 1 AND it % 2 = 1, 15, 5)) AS missed,
-    cityHash64(if(nth % 7 < 2, cityHash64(nth) % 50, nth)) AS state
+    cityHash64(if(nth % 7 < 2, cityHash64(nth) % 50, nth)) AS book
 """
 INSTANCE = {
     "site": "who",
@@ -38,7 +38,7 @@ INSTANCE = {
     "dst_port": "40000",
     "feed": "'tob'",
 }
-TOP = {"symbol": "concat('S', toString(nth % 200))", "book_key": "state", "bid_px_raw": "state % 9"}
+TOP = {"symbol": "concat('S', toString(nth % 200))", "book_key": "book", "bid_px_raw": "book % 9"}
 JUDGED = INSTANCE | {"run_ts": "stamp(0)", "window_start": "stamp(sent(object))"}
 
 # For each table: how many of the rows asked for give it one, and its columns.
@@ -106,7 +106,7 @@ TABLES: dict[str, tuple[int, dict[str, str]]] = {
             "channel_id": "nth % 8",
             "observation": "who",
             "instrument_id": "nth % 200",
-            "state_key": "state",
+            "state_key": "book",
             "sequence_number": "nth",
             "send_ts": "stamp(nth * 1000000)",
             "recv_ts": "stamp(nth * 1000000 + delay)",

@@ -150,6 +150,7 @@ struct Summaries {
 
 impl Definitions {
     pub fn next_era(&self) -> Self {
+        // The cadence carries on, but no interval is measured across the change.
         let summaries = self.summaries.map(|it| Summaries { gaps: u64::MAX, ..it });
         Self { is_own: self.is_own, summaries, overdue_ns: self.overdue_ns, ..Default::default() }
     }
