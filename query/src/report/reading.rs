@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use dz_analysis::cross_site::{Numbered, Sites};
 use dz_analysis::edges::Heard;
@@ -88,6 +88,8 @@ pub(super) struct Task<'a> {
     pub files: Range<usize>,
     /// There is another vantage to hold it against.
     pub is_compared: bool,
+    /// Held by the reader that is closing its last gaps.
+    pub closing: &'a Mutex<()>,
 }
 
 struct Reader<'a, 'b> {
@@ -140,8 +142,7 @@ impl Reading {
             reader.untracked = 0;
             outcome
         })?;
-        reader.fold.finish();
-        reader.collect()?;
+        reader.close_gaps()?;
         reader.reading.runs.finish();
         reader.reading.gaps.finish();
 
@@ -222,6 +223,16 @@ impl Reader<'_, '_> {
             reading.untracked += untracked;
             reading.span_ns = hull(reading.span_ns.into_iter().chain(span));
         }
+    }
+
+    /// Every open gap becomes a row at once. Sites that end together take turns, so that the room
+    /// for those rows is not needed once for each.
+    fn close_gaps(&mut self) -> anyhow::Result<()> {
+        let _turn = self.task.closing.lock().expect("nothing panics");
+        self.fold.finish();
+        self.collect()?;
+        self.fold = LossFold::default();
+        Ok(())
     }
 
     /// Takes the fold's finished rows.

@@ -3,7 +3,7 @@
 use std::iter::once;
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use dz_analysis::cross_site::{Numbered, Sites};
 use dz_analysis::edges::{EdgeGap, Edges, Heard};
@@ -112,10 +112,11 @@ impl Survey {
         let recordings = inputs.find_in(scope, Context::Sequences, problems)?;
         let (vantages, owners) = vantages(&recordings);
         let mut sites = Sites::new(vantages.iter().map(|it| it.site.clone()).collect());
+        let closing = &Mutex::new(());
         let task = |(at, files): &(usize, Range<usize>)| {
             let (recording, vantage) = (&recordings[*at], owners[*at]);
             let (files, is_compared) = (files.clone(), vantages.len() > 1);
-            Task { inputs, problems, window, recording, vantage, files, is_compared }
+            Task { inputs, problems, window, recording, vantage, files, is_compared, closing }
         };
         let expect = |plan: &[(usize, Range<usize>)]| {
             problems
