@@ -82,8 +82,10 @@ pub(super) fn judge(publisher: &mut Publisher, round: &Round<'_>, report: &mut R
 /// Leaves what stays, the identical pairs next to that, and the last such pair.
 fn trim(Track { sides, .. }: &mut Track, pairing: &Pairing, staying: Staying) -> usize {
     let pairs = pairing.pairs.iter().map(|&(a, b)| [a as usize, b as usize]);
-    let anchors =
-        Vec::from_iter(pairs.filter(|&[a, b]| sides[VENUE][a].is_borne_out_by(&sides[WIRE][b])));
+    let is_anchor = |&[a, b]: &[usize; 2]| {
+        !staying[VENUE][a] && sides[VENUE][a].is_borne_out_by(&sides[WIRE][b])
+    };
+    let anchors = Vec::from_iter(pairs.filter(is_anchor));
     let mut kept = staying.clone();
     for side in [VENUE, WIRE] {
         let mut anchors = anchors.clone();
@@ -123,17 +125,10 @@ impl Evidence<'_> {
         let [mut expected, mut sent] = [VENUE, WIRE].map(|side| {
             BTreeMap::from_iter(self.publisher.bearings.brackets(case.sides, &pairing.pairs, side))
         });
-        let mut identical = None;
+        let mut identical = Vec::new();
         for (a, b) in pairing.pairs.iter().map(|&(a, b)| (a as usize, b as usize)) {
             let Some((first, second)) = expected.remove(&a).zip(sent.remove(&b)) else {
-                let follows = identical.replace((a + 1, b + 1)) == Some((a, b));
-                if !(ours[a].is_counted && theirs[b].is_counted) {
-                    report.count([!ours[a].is_counted, !theirs[b].is_counted]);
-                    match follows.then(|| self.unflagged(case, a, b)).flatten() {
-                        Some(finding) => report.find(finding),
-                        None => report.summary.identical += 1,
-                    }
-                }
+                identical.push([a, b]);
                 continue;
             };
             if !(self.is_due(&ours[a], &first) && self.is_due(&theirs[b], &second)) {
@@ -186,7 +181,40 @@ impl Evidence<'_> {
                 }
             }
         }
+        self.count_identical(case, &identical, &mut staying, report);
         staying
+    }
+
+    /// Messages with one timestamp may be alike, and pair otherwise once the rest of them have come.
+    /// So a pair waits while its timestamp is that of a message that stays, or of the latest.
+    fn count_identical(&self, case: &Case<'_>, pairs: &[[usize; 2]], staying: &mut Staying, report: &mut Report) {
+        let [ours, theirs] = case.sides;
+        let unsettled = [VENUE, WIRE].map(|side| {
+            let (items, stays) = (case.sides[side], |at: &usize| staying[side][*at]);
+            let latest = items.len().checked_sub(1).filter(|at| items[*at].reached_ns > self.round.passed_ns);
+            let mut near = vec![false; items.len()];
+            for at in (0..items.len()).filter(stays).chain(latest) {
+                let is_alike = |other: &usize| items[*other].body.timestamp == items[at].body.timestamp;
+                let later = (at..items.len()).take(SEARCH_MAX).take_while(is_alike);
+                let earlier = (0..at).rev().take(SEARCH_MAX).take_while(is_alike);
+                later.chain(earlier).for_each(|other| near[other] = true);
+            }
+            near
+        });
+        let mut next = None;
+        for &[a, b] in pairs {
+            let follows = next.replace([a + 1, b + 1]) == Some([a, b]);
+            let is_new = [!ours[a].is_counted, !theirs[b].is_counted];
+            if is_new == [true; 2] && (unsettled[VENUE][a] || unsettled[WIRE][b]) {
+                (staying[VENUE][a], staying[WIRE][b]) = (true, true);
+            } else if is_new != [false; 2] {
+                report.count(is_new);
+                match follows.then(|| self.unflagged(case, a, b)).flatten() {
+                    Some(finding) => report.find(finding),
+                    None => report.summary.identical += 1,
+                }
+            }
+        }
     }
 
     /// A publisher may flag only the sides that changed, but must flag those. The messages before
