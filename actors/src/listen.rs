@@ -65,7 +65,9 @@ impl Source for Listener {
                 link: Some(Link::RawIp),
                 frame,
                 wire_len: frame.len() as u32,
+                link_type: 101,
                 role: None,
+                protocol: None,
                 drops_before: 0,
                 inspection: Inspection::NotDone,
             };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dz_storage::staging::FeedDirs;
 use dz_storage::{Framing, ObjectHeader, RoleJoined};
-use dz_wire::{Identity, PortRole};
+use dz_wire::{Identity, PortRole, Protocol};
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
@@ -22,7 +22,9 @@ pub struct Settings {
 
 #[derive(Clone, Debug)]
 pub struct FeedSettings {
+    /// A line of a feed is a feed of its own here, named as in `cme@a`.
     pub spec: String,
+    pub protocol: Protocol,
     pub group: Ipv4Addr,
     /// A device name, or in socket mode an address. Unset lets the routing table choose.
     pub interface: Option<String>,
@@ -39,6 +41,7 @@ impl FeedSettings {
     pub fn new(spec: &str, group: Ipv4Addr, interface: &str, ports: &[u16]) -> Self {
         Self {
             spec: spec.into(),
+            protocol: Protocol::DOUBLEZERO,
             group,
             interface: Some(interface.into()),
             underlay: None,
@@ -58,7 +61,14 @@ impl FeedSettings {
         };
         let roles_joined = self.ports.iter().map(joined).collect();
         let (identity, feed) = (identity.clone(), self.spec.clone());
-        ObjectHeader { identity, feed, framing, roles_joined, watches_host: true }
+        ObjectHeader {
+            identity,
+            feed,
+            protocol: self.protocol,
+            framing,
+            roles_joined,
+            watches_host: true,
+        }
     }
 }
 

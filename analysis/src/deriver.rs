@@ -2,7 +2,7 @@
 
 use dz_schemas::{DatagramRow, Origin, Row, Rows, Time};
 use dz_sequence::Placements;
-use dz_wire::{ChannelInstance, Datagram, Ending, Envelope, Identity, Note, Observer};
+use dz_wire::{ChannelInstance, Datagram, Ending, Identity, Note, Observer};
 use serde::{Deserialize, Serialize};
 
 use crate::loss::{Findings, LossFold, Opening};
@@ -186,12 +186,13 @@ impl<F: FnMut(&Rows)> Deriving<'_, F> {
 impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
     #[inline(always)]
     fn datagram(&mut self, datagram: &Datagram<'_>) {
-        let Some((instance, header)) = datagram.sequenced() else { return };
-        let ChannelInstance { source_addr, channel_id, dst_port } = instance;
-        let envelope = Envelope::of(datagram, header);
+        let Some(envelope) = datagram.envelope() else { return };
+        let instance @ ChannelInstance { source_addr, channel_id, dst_port } = envelope.instance();
         let taken = self.deriver.loss.take(&envelope);
+        let magic = datagram.header().map(|it| it.magic());
         match &mut self.deriver.market {
-            Some((how, _)) if how.magic.is_some_and(|magic| magic != header.magic()) => {
+            Some(_) if !datagram.protocol.is_doublezero() => {}
+            Some((how, _)) if how.magic.zip(magic).is_some_and(|(wanted, own)| wanted != own) => {
                 self.rows.refuse(Refusal::ForeignMagic)
             }
             Some((_, market)) => {
@@ -202,7 +203,7 @@ impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
         self.deriver.place(&mut self.rows);
         self.datagrams.push(&DatagramRow {
             recv_ts: Time(datagram.recv_ns),
-            send_ts: Time(header.send_ns()),
+            send_ts: Time(envelope.send_ns.unwrap_or(0)),
             recv_ts_kind: datagram.stamp_kind,
             source_addr,
             channel_id,
@@ -210,12 +211,12 @@ impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
             feed: self.deriver.loss.engine.feed_of(&envelope),
             port_role: datagram.role,
             group_addr: *datagram.dst.ip(),
-            sequence_number: header.sequence(),
-            reset_count: header.reset_count(),
+            sequence_number: envelope.seq,
+            reset_count: envelope.session as u8,
             payload_len: datagram.payload.len() as u16,
             wire_payload_len: datagram.wire_len,
             drop_delta: datagram.drops_before.try_into().unwrap_or(u32::MAX),
-            copy_index: self.deriver.copies.index(datagram.recv_ns, instance, header.sequence()),
+            copy_index: self.deriver.copies.index(datagram.recv_ns, instance, envelope.seq),
         });
         if self.datagrams.len == BATCH_ROWS {
             self.flush();

@@ -21,6 +21,7 @@ pub mod cross_site;
 mod deriver;
 pub mod edges;
 pub mod incident;
+pub mod lines;
 pub mod loss;
 pub mod market;
 pub mod overruns;

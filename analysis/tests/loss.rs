@@ -27,6 +27,7 @@ impl Tape {
         self.now_ns += self.step_ns;
         let header = HeaderFields { sequence, send_ns, declared_len: 24, ..Default::default() };
         self.fold.datagram(&Datagram {
+            protocol: Default::default(),
             recv_ns: self.now_ns,
             stamp_kind: StampKind::KernelSoftware,
             src: SocketAddrV4::new(self.source_addr, 1),

@@ -6,14 +6,16 @@
 #![cfg_attr(fuzzing, no_main)]
 
 mod files;
+mod protocols;
 mod traffic;
 
 /// Panics if the input shows a fault. Returns how many items it yielded, which a seed must.
 type Run = fn(&[u8]) -> usize;
 type Seeds = fn() -> Vec<Vec<u8>>;
 
-const TARGETS: [(&str, Run, Seeds); 8] = [
+const TARGETS: [(&str, Run, Seeds); 9] = [
     ("packet", traffic::packet, traffic::packet_seeds),
+    ("protocol", protocols::protocol, protocols::protocol_seeds),
     ("message", traffic::message, traffic::message_seeds),
     ("conformance", traffic::conformance, traffic::message_seeds),
     ("object", files::object, files::object_seeds),

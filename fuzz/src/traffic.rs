@@ -10,7 +10,9 @@ use dz_storage::durable::{pack, unpack};
 use dz_wire::message::Messages;
 use dz_wire::packet::{Inspection, Link, Udp};
 use dz_wire::synth::{GROUP, OTHER_SOURCE_ADDR, PORTS, SOURCE_ADDR, Venue, VenuePlan};
-use dz_wire::{Datagram, Ending, Feed, HEADER_LEN, Observer, PortRole, Reassembler, SECOND};
+use dz_wire::{
+    Datagram, Ending, Feed, HEADER_LEN, Observer, PortRole, Protocol, Reassembler, SECOND,
+};
 
 use crate::{part, split};
 
@@ -24,7 +26,8 @@ pub fn packet(input: &[u8]) -> usize {
         let Some(ip) = LINKS[usize::from(tag) % LINKS.len()].ipv4(frame) else { continue };
         assert!(ip.padding() <= frame.len());
         fragments.push(ip, u64::from(tag) * SECOND / 100, Inspection::NotDone, |udp, _| {
-            let separated: u32 = udp.datagrams(tag % 2 == 0).map(|it| it.wire_len).sum();
+            let separated: u32 =
+                udp.datagrams(Protocol::DOUBLEZERO, tag % 2 == 0).map(|it| it.wire_len).sum();
             assert!(separated <= udp.wire_len);
             let frame = [&udp.synthesised_headers()[..], udp.payload].concat();
             let again = Link::Ethernet.ipv4(&frame).and_then(|ip| ip.udp());
@@ -52,7 +55,12 @@ pub fn packet_seeds() -> Vec<Vec<u8>> {
         part(0, &frame),
         part(0, &[&frame[..12], &[0x81, 0, 0, 1], &frame[12..]].concat()),
         part(3, &[&[0, 0], &frame[..]].concat()),
+        part(0, &[&frame[..12], &[0x88, 0x47, 0, 1, 0, 9, 0, 2, 1, 9], ip].concat()),
+        part(0, &[&frame[..12], &[0xD2, 0x8B, 0, 1, 0, 0x10], &[0; 8], &frame[12..]].concat()),
         in_ip(47, 0, &[&[0, 0, 8, 0], ip].concat()),
+        in_ip(47, 0, &[&[0x10, 0, 0x88, 0xBE], &[0; 12][..], &frame].concat()),
+        in_ip(47, 0, &[&[0x10, 0, 0x22, 0xEB], &[0; 16][..], &frame].concat()),
+        in_ip(17, 0, &[&[0, 1, 0x12, 0xB5, 0, 98, 0, 0, 8], &[0; 7][..], &frame].concat()),
         [in_ip(17, 0x2000, &udp[..24]), in_ip(17, 3, &udp[24..])].concat(),
     ]
 }
@@ -65,7 +73,13 @@ fn datagrams(input: &[u8]) -> impl Iterator<Item = Datagram<'_>> {
         let [src, dst] = [source, GROUP].map(|it| SocketAddrV4::new(it, PORTS[port]));
         *now_ns += (1 << (tag >> 3)) * 1000;
         let udp = Udp { src, dst, ttl: 8, payload, wire_len: payload.len() as u32 };
-        Some(udp.received(*now_ns, Default::default(), PortRole::ALL[port], 0))
+        Some(udp.received(
+            *now_ns,
+            Default::default(),
+            PortRole::ALL[port],
+            Protocol::DOUBLEZERO,
+            0,
+        ))
     })
 }
 

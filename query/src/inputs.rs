@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::thread::ScopedJoinHandle;
 
 use anyhow::bail;
-use dz_storage::{Context, Decoder, Found, Input, Listed, Recording, Window};
-use dz_wire::{Feed, Loss, PortRole};
+use dz_storage::{Context, Decoder, Found, Input, Listed, Recording, Site, Window};
+use dz_wire::{Feed, LINE_SEPARATOR, Loss, PortRole, Protocol};
 
 use crate::{Link, Opened, Problems, open};
 
@@ -19,6 +19,10 @@ const HELPED_FROM: u64 = 256 << 10;
 pub struct Inputs {
     /// Objects, directories of them, or any pcap or pcapng files.
     pub paths: Vec<PathBuf>,
+    /// More of them, each with the site that captured its foreign files.
+    pub sites: Vec<Site>,
+    /// How to read every feed, whatever the files say.
+    pub protocol: Option<Protocol>,
     /// The roles of ports in foreign files, whatever those carry.
     pub stated_ports: Vec<(u16, PortRole)>,
     pub ignore_checksums: bool,
@@ -43,8 +47,10 @@ impl Scope {
         let kind = wanted.parse::<Feed>().ok();
         let names: BTreeSet<_> = recordings.iter().flat_map(|it| it.feed.clone()).collect();
         // Sites need not spell one feed alike.
-        let is_named =
-            |name: &String| name == wanted || (kind.is_some() && name.parse().ok() == kind);
+        let is_named = |name: &String| {
+            let feed = name.split(LINE_SEPARATOR).next().unwrap_or_default();
+            name == wanted || feed == wanted || (kind.is_some() && feed.parse().ok() == kind)
+        };
         let any_named = names.iter().any(is_named);
         if !any_named && kind.is_none() && !recordings.is_empty() {
             let hint = if names.is_empty() {
@@ -77,6 +83,47 @@ impl Inputs {
         recordings
     }
 
+    /// Likewise, but only those whose messages can be decoded. It fails if that leaves none.
+    pub fn find_decodable(&self, problems: &Problems) -> anyhow::Result<Vec<Recording>> {
+        let mut recordings = self.around(Window::ALL, Context::Declared, problems);
+        self.keep_decodable(&mut recordings, problems)?;
+        problems.expect(recordings.iter().flat_map(|it| &it.inputs));
+        Ok(recordings)
+    }
+
+    /// Leaves the recordings that may have DoubleZero's messages, and fails if there are only others.
+    pub fn keep_decodable(
+        &self,
+        recordings: &mut Vec<Recording>,
+        problems: &Problems,
+    ) -> anyhow::Result<()> {
+        let mut refusals = Vec::new();
+        recordings.retain(|recording| {
+            let (ours, others): (Vec<_>, Vec<_>) =
+                self.protocols(recording).into_iter().partition(Protocol::is_doublezero);
+            let site = &recording.identity.site;
+            let name = recording.feed.as_ref().map_or(site.clone(), |feed| format!("{feed} at {site}"));
+            refusals.extend(others.iter().map(|protocol| {
+                format!("{name} has the protocol {protocol}, whose messages are not decoded; `report` finds its gaps")
+            }));
+            others.is_empty() || !ours.is_empty()
+        });
+        if let Some(refusal) = refusals.first().filter(|_| recordings.is_empty()) {
+            bail!("{refusal}");
+        }
+        refusals.into_iter().for_each(|it| problems.remark(it + "."));
+        Ok(())
+    }
+
+    /// As stated, as its files name them, or else as its first packets show.
+    pub fn protocols(&self, recording: &Recording) -> Vec<Protocol> {
+        match self.protocol {
+            Some(stated) => vec![stated],
+            None if recording.protocols.is_empty() => self.decoder(recording).protocols(),
+            None => recording.protocols.clone(),
+        }
+    }
+
     /// The scope's recordings, with the objects in its window and those that `context` adds.
     pub fn find_in(
         &self,
@@ -101,14 +148,22 @@ impl Inputs {
     }
 
     fn around(&self, window: Window, context: Context, problems: &Problems) -> Vec<Recording> {
-        let Found { recordings, errors, .. } = Found::around(&self.paths, window, context);
+        let Found { recordings, errors, skipped, .. } =
+            Found::with_sites(&self.paths, &self.sites, window, context);
+        problems.skipped(skipped);
         errors.into_iter().for_each(|error| problems.add(error));
         recordings
     }
 
     pub fn decoder(&self, recording: &Recording) -> Decoder {
-        let decoder = Decoder::with_ports(self.stated_ports.clone()).keeping(recording.only);
-        decoder.ignoring_checksums(self.ignore_checksums)
+        let mut decoder = Decoder::with_ports(self.stated_ports.clone())
+            .reading_as(self.protocol)
+            .ignoring_checksums(self.ignore_checksums);
+        if recording.is_foreign() || recording.protocols.is_empty() {
+            let files = recording.inputs.iter().map(|it| (&*it.path, it.member));
+            decoder = decoder.previewing(files, recording.is_foreign());
+        }
+        decoder.keeping(recording.only).readdressing(recording.aliases.clone())
     }
 
     /// Calls `read` with each of the recording's files that can be believed. Returns how many
@@ -174,8 +229,12 @@ impl Inputs {
                 }
                 last_segment = input.chain().map(|chain| chain.id);
                 end_ns = listed.stem().map(|stem| stem.end_ns);
-                if let Err(error) = read(&input, &mut opened) {
-                    problems.add_for(listed, error.downcast::<dz_storage::ReadError>()?);
+                let damage = match read(&input, &mut opened) {
+                    Err(error) => Some(error.downcast::<dz_storage::ReadError>()?.to_string()),
+                    Ok(()) => opened.shortfall.take().map(|it| it.to_string()),
+                };
+                if let Some(damage) = damage {
+                    problems.add_for(listed, damage);
                     let reached_ns = opened.file.latest_ns();
                     end_ns = listed.stem().map(|stem| stem.start_ns.max(reached_ns));
                     last_segment = None;
@@ -183,7 +242,7 @@ impl Inputs {
                 packets += opened.file.packets();
                 decoder = opened.file.decoder;
             }
-            problems.left_out(recording, decoder.flaws);
+            problems.left_out(recording, decoder);
             Ok(packets)
         })
     }

@@ -8,6 +8,7 @@
 mod chain;
 mod inputs;
 pub mod interleave;
+mod lines;
 mod open;
 pub mod plan;
 mod problems;

@@ -11,6 +11,8 @@ pub struct Opened {
     pub origin: Origin,
     /// The time since the recording's previous file, if the chain breaks between them.
     pub unrecorded: Option<Loss>,
+    /// It is shorter than its manifest says, which is damage even if it reads to a clean end.
+    pub shortfall: Option<VerifyError>,
 }
 
 /// Checks the digest first, if there is a manifest. `identity` and `feed` are the recording's.
@@ -23,14 +25,16 @@ pub fn open(
     salvage: bool,
 ) -> Result<Opened, VerifyError> {
     let Input { path, manifest, section } = input;
-    let mut complete = section.chain.is_some();
-    if let Some(manifest) = manifest {
-        if salvage && fs_err::metadata(path)?.len() < manifest.byte_count {
-            complete = false;
-        } else {
-            check_digest(path, manifest)?;
+    let shortfall = match manifest.as_ref().map(|it| (it, check_digest(path, it))) {
+        Some((manifest, Err(error)))
+            if salvage && fs_err::metadata(path)?.len() < manifest.byte_count =>
+        {
+            Some(error)
         }
-    }
+        Some((_, Err(error))) => return Err(error),
+        _ => None,
+    };
+    let complete = section.chain.is_some() && shortfall.is_none();
     let identity = section.identity.as_ref().unwrap_or(identity);
     let joined = manifest.iter().flat_map(|it| &it.roles_joined);
     let name = || path.file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -47,5 +51,5 @@ pub fn open(
     let span_ns = manifest.as_ref().map(|it| (it.start_ns, it.end_ns));
     let joined = origin.roles_joined.clone();
     let opening = Opening { feed, chain, complete, drop_scope, watches_host, span_ns, joined };
-    Ok(Opened { file: CaptureFile::open(path)?, opening, origin, unrecorded: None })
+    Ok(Opened { file: CaptureFile::open(path)?, opening, origin, unrecorded: None, shortfall })
 }

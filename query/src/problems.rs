@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use dz_storage::{Flaws, Listed, Recording};
+use dz_storage::{Decoder, Flaws, Listed, Recording};
 
 /// Takes the stored bytes that were read since it was last called. Dropping it ends the reading.
 pub type Progress = Arc<dyn Fn(u64) + Send + Sync>;
@@ -13,6 +13,9 @@ pub type Progress = Arc<dyn Fn(u64) + Send + Sync>;
 /// Hears how a query is going, as it happens. `()` hears nothing.
 pub trait Monitor: Send + Sync {
     fn problem(&self, _problem: &str) {}
+
+    /// Something limits the answer, or was left out of it. That is no failure.
+    fn remark(&self, _remark: &str) {}
 
     /// Some of a recording's packets gave no datagram. That is no failure.
     fn left_out(&self, _recording: &Recording, _flaws: Flaws) {}
@@ -36,7 +39,10 @@ pub struct Problems {
 #[derive(Default)]
 struct Known {
     in_order: Vec<String>,
+    remarks: Vec<String>,
+    /// Of both.
     texts: HashSet<String>,
+    shows_host_loss: bool,
     damaged: HashSet<PathBuf>,
     /// The first file of each recording whose flaws have been told.
     flawed: HashSet<PathBuf>,
@@ -70,7 +76,28 @@ impl Problems {
         self.add(problem);
     }
 
-    pub fn left_out(&self, recording: &Recording, flaws: Flaws) {
+    pub fn remark(&self, remark: String) {
+        let mut known = self.known();
+        if known.texts.insert(remark.clone()) {
+            self.monitor.remark(&remark);
+            known.remarks.push(remark);
+        }
+    }
+
+    /// Takes files that were not read, each with what it is.
+    pub fn skipped(&self, files: Vec<(PathBuf, String)>) {
+        files
+            .iter()
+            .for_each(|(path, what)| self.remark(format!("Skipped {}: {what}.", path.display())));
+    }
+
+    /// Tells what `decoder` passed over in reading the recording.
+    pub fn left_out(&self, recording: &Recording, decoder: Decoder) {
+        let (site, flaws, census) =
+            (&recording.identity.site, decoder.flaws, decoder.into_census());
+        census.remarks().into_iter().for_each(|it| self.remark(format!("{site}: {it}")));
+        census.nothing_usable().into_iter().for_each(|it| self.add(format_args!("{site}: {it}")));
+        self.known().shows_host_loss |= census.shows_host_loss();
         if let Some(first) = recording.inputs.first()
             && flaws != Flaws::default()
             && self.known().flawed.insert(first.path.clone())
@@ -87,6 +114,15 @@ impl Problems {
     /// Whether reading it failed, at its start or later.
     pub fn is_damaged(&self, file: &Listed) -> bool {
         self.known().damaged.contains(&file.path)
+    }
+
+    pub fn remarks(&self) -> Vec<String> {
+        self.known().remarks.clone()
+    }
+
+    /// Whether a capture holds datagrams that its host then dropped.
+    pub fn shows_host_loss(&self) -> bool {
+        self.known().shows_host_loss
     }
 
     pub fn list(&self) -> Vec<String> {

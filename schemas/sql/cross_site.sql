@@ -25,6 +25,20 @@ SELECT site, recorder, group_addr, source_addr, channel_id, dst_port, reset_coun
     if(clean = 1, 'absent', 'unsure'), missing_from, missing_to, sent, received
 FROM recorder.gap_keyed;
 
+-- The same, and again for each other line of the feed. There, `held` becomes `line`.
+CREATE VIEW recorder.sequence_witness_by_line AS
+SELECT w.site AS site, w.recorder AS recorder, on_line.1 AS group_addr, on_line.2 AS source_addr,
+    w.channel_id AS channel_id, on_line.3 AS dst_port, w.reset_count AS reset_count,
+    if(on_line.4 = 1 AND w.says = 'held', 'line', w.says) AS says, w.first_seq AS first_seq,
+    w.last_seq AS last_seq, w.sent AS sent, w.received AS received
+FROM (
+    SELECT s.*, arrayJoin(arrayPushFront(p.others, (s.group_addr, s.source_addr, s.dst_port, 0))) AS on_line
+    FROM recorder.sequence_witness AS s
+    LEFT JOIN recorder.other_lines AS p
+        ON s.group_addr = p.line_group AND s.source_addr = p.line_source AND s.channel_id = p.line_channel
+        AND s.dst_port = p.line_port
+) AS w;
+
 -- Each gap with each statement about part of it. Two ranges are of one era if their send times
 -- overlap, and of one occasion if their receive times come within 60 s.
 --
@@ -41,7 +55,7 @@ FROM (
             SELECT groupUniqArray(arrayFirst(s -> bitShiftRight(missing_to - missing_from, s) = 0, scales))
             FROM recorder.sequence_gap))))) AS scale,
         arrayJoin(arrayDistinct([bitShiftRight(first_seq, scale.1), bitShiftRight(last_seq, scale.1)])) AS cell
-    FROM recorder.sequence_witness
+    FROM recorder.sequence_witness_by_line
 ) AS w
 INNER JOIN (
     SELECT gap_id, site, group_addr, source_addr, channel_id, dst_port, reset_count,
@@ -56,7 +70,7 @@ INNER JOIN (
 WHERE w.first_seq <= g.missing_to AND g.missing_from <= w.last_seq
     AND w.sent[1] <= g.sent[2] AND g.sent[1] <= w.sent[2]
     AND w.received[1] - 60000000000 <= g.received[2] AND g.received[1] - 60000000000 <= w.received[2]
-    AND (w.says = 'held' OR lower(w.site) != lower(g.site));
+    AND (w.says IN ('held', 'line') OR lower(w.site) != lower(g.site));
 
 -- The send times of each gap's ends, from the datagram rows of those who hold them.
 CREATE VIEW recorder.gap_sent_elsewhere AS
@@ -131,7 +145,7 @@ WITH
     stretches AS (
         SELECT gap_id, stretch.1 AS seq, stretch_end - seq AS numbers,
             arrayMap(it -> (left(it, 1), unhex(splitByChar(':', substring(it, 2))[1]), unhex(splitByChar(':', it)[2])), stretch.2) AS said,
-            arrayMap(it -> (it.2, it.3), arrayFilter(it -> it.1 = 'h' AND (it.2 != site OR it.3 != recorder), said)) AS holders,
+            arrayMap(it -> (it.2, it.3), arrayFilter(it -> it.1 = 'l' OR (it.1 = 'h' AND (it.2 != site OR it.3 != recorder)), said)) AS holders,
             arrayMap(it -> it.2, arrayFilter(it -> it.1 = 'a', said)) AS absent,
             arrayMap(it -> (it.2, it.3), arrayFilter(it -> it.1 = 'u', said)) AS unsure,
             arrayFilter(other -> lower(other) != lower(site) AND NOT arrayExists(it -> it.1 != 'u' AND lower(it.2) = lower(other), said), sites) AS withholding,
@@ -228,7 +242,7 @@ SELECT g.site AS site, g.recorder AS recorder, g.source_addr AS source_addr, g.c
     w.last_seq - w.first_seq < 1048576 AS expansion_complete,
     w.other_site AS other_site, w.other_recorder AS other_recorder,
     multiIf(w.says = 'absent', 1, w.says = 'unsure', 0, NULL) AS other_overflow_free,
-    w.says != 'held' AS missed, lower(w.other_site) != lower(g.site) AS independent, w.says = 'held' AS held,
+    w.says IN ('absent', 'unsure') AS missed, lower(w.other_site) != lower(g.site) AS independent, w.says IN ('held', 'line') AS held,
     w.says = 'absent' AS absence_admissible
 FROM recorder.gap_keyed AS g
 INNER JOIN recorder.gap_witness AS w ON g.gap_id = w.gap_id;

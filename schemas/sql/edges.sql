@@ -1,3 +1,22 @@
+-- For each stream on a feed's line, which is recorded as `feed@line`: the group, source and port of
+-- those that carry its numbers on the other lines, each with a 1. Several publishers each have numbers
+-- of their own, so a source that is on both lines pairs only with itself.
+CREATE VIEW recorder.other_lines AS
+SELECT own.1 AS line_group, own.2 AS line_source, channel_id AS line_channel, own.3 AS line_port,
+    arrayDistinct(arrayFlatten(groupArray(arrayMap(it -> (it.1, it.2, it.3, 1), arrayFilter(
+        it -> (it.1, it.3) != (own.1, own.3)
+            AND (it.2 = own.2 OR NOT (has(streams, (it.1, own.2, it.3)) OR has(streams, (own.1, it.2, own.3)))),
+        streams))))) AS others
+FROM (
+    SELECT channel_id, groupUniqArray((group_addr, source_addr, dst_port)) AS streams
+    FROM recorder.segment_coverage FINAL
+    WHERE position(feed, '@') > 0
+    GROUP BY env, splitByChar('@', toString(feed))[1], channel_id,
+        arrayFirst(joined -> joined.3 = dst_port, roles_joined).1
+)
+ARRAY JOIN streams AS own
+GROUP BY line_group, line_source, line_channel, line_port;
+
 -- What each vantage's `listening` rows say of each group and port. It listened from `from_ns` to
 -- `to_ns`, and `spans` holds each row's state and times.
 CREATE VIEW recorder.listening_port AS
@@ -116,15 +135,22 @@ WITH
             least(multiIf(has_after, after.4, has_before, before.4, r.first_end.4), r.first_end.4 + 1000000000) AS start_latency,
             multiIf(has_before, before.4, has_after, after.4, r.first_end.4) AS end_latency,
             from_ns + 100000000 - start_latency AS earliest, to_ns - 100000000 - end_latency AS latest
-        FROM recorder.sequence_stretch AS r
+        FROM (
+            SELECT t.*, arrayJoin(arrayPushFront(p.others, (t.group_addr, t.source_addr, t.dst_port, 0))) AS on_line,
+                on_line.1 AS for_group, on_line.2 AS for_source, on_line.3 AS for_port
+            FROM recorder.sequence_stretch AS t
+            LEFT JOIN recorder.other_lines AS p
+                ON t.group_addr = p.line_group AND t.source_addr = p.line_source AND t.channel_id = p.line_channel
+                AND t.dst_port = p.line_port
+        ) AS r
         INNER JOIN recorder.sequence_silence AS s
-            ON r.group_addr = s.group_addr AND r.source_addr = s.source_addr AND r.channel_id = s.channel_id
-            AND r.dst_port = s.dst_port AND r.shared_counter = s.shared_counter
+            ON r.for_group = s.group_addr AND r.for_source = s.source_addr AND r.channel_id = s.channel_id
+            AND r.for_port = s.dst_port AND r.shared_counter = s.shared_counter
         LEFT JOIN (SELECT site, recorder, min(env) AS holder_env FROM recorder.listening GROUP BY site, recorder) AS e
             ON r.site = e.site AND r.recorder = e.recorder
         -- Two environments may use one group, each with publishers of its own.
         WHERE (has_before OR has_after OR e.holder_env = '' OR e.holder_env = s.env)
-            AND r.is_run = 1 AND (r.site != s.site OR r.recorder != s.recorder) AND sent_from > 0
+            AND r.is_run = 1 AND (r.site != s.site OR r.recorder != s.recorder OR r.on_line.4 = 1) AND sent_from > 0
             AND (NOT has_before OR before.1 <= sent_to) AND (NOT has_after OR sent_from <= after.1)
             AND from_ns - 60000000000 <= r.last_end.2 AND r.first_end.2 <= to_ns + 60000000000
     ),

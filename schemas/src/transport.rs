@@ -94,9 +94,11 @@ impl Reason {
             Self::Blind => "the recorder was not listening, or its object is gone",
             Self::OwnLoss => "the recorder's declared drops cover it",
             Self::InterfaceOverruns => "the network device's overruns cover it",
-            Self::HeldElsewhere => "another recorder received it",
+            Self::HeldElsewhere => "another recorder, or another line, received it",
             Self::MissedEverywhere => "every site was listening cleanly, and none received it",
-            Self::PartialOwnLoss => "the recorder dropped some, but fewer than were then missing",
+            Self::PartialOwnLoss => {
+                "the recorder dropped some, which may not be all that was missing"
+            }
             Self::IncompleteCapture => "this capture cannot prove that something did not arrive",
             Self::NearOwnLoss => "a loss of the recorder's own may have fallen here",
             Self::UncertainSeries => "the numbering here is not established",
@@ -120,7 +122,7 @@ impl Reason {
 }
 
 table! {
-    /// One arrival of 24 bytes or more, duplicates included.
+    /// One arrival that has a number, duplicates included.
     #[derive(Clone, Debug)]
     DatagramRow<'a> in "datagram"
     by [source_addr, channel_id, dst_port, sequence_number, site, recv_ts, recorder, feed,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dz_wire::{PortRole, SECOND};
+use dz_wire::{PortRole, Protocol, SECOND};
 use serde::{Deserialize, Serialize};
 
 use crate::era::Era;
@@ -41,6 +41,8 @@ pub(crate) struct Latest {
 pub(crate) struct Channel {
     pub key: ChannelKey,
     pub feed: Arc<str>,
+    #[serde(default, skip_serializing_if = "Protocol::is_doublezero")]
+    pub protocol: Protocol,
     pub ports: Vec<Port>,
     /// All ports as one series, kept up beside theirs until that is plainly wrong.
     pub joint: Option<Series>,
@@ -65,9 +67,9 @@ pub(crate) enum Counter {
 }
 
 impl Channel {
-    pub fn new(key: ChannelKey, feed: Arc<str>) -> Self {
+    pub fn new(key: ChannelKey, feed: Arc<str>, protocol: Protocol) -> Self {
         let (ports, joint, score, latest, untold_ns, restarted_ns) = Default::default();
-        Self { key, feed, ports, joint, score, latest, untold_ns, restarted_ns }
+        Self { key, feed, protocol, ports, joint, score, latest, untold_ns, restarted_ns }
     }
 
     pub fn add_port(&mut self, number: u16, role: PortRole) -> usize {
@@ -186,7 +188,8 @@ impl Channel {
     #[inline(always)]
     pub fn stream(&self, counter: Counter) -> Stream<'_> {
         let Port { number: port, role, .. } = *self.port(counter);
-        Stream { channel: self.key, feed: &self.feed, port, role, shares_counter: self.is_shared() }
+        let Self { key: channel, ref feed, protocol, .. } = *self;
+        Stream { channel, feed, protocol, port, role, shares_counter: self.is_shared() }
     }
 
     /// Lets `step` change a series, and tells what came of it. Eras and placements are always the

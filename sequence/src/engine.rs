@@ -3,11 +3,12 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use dz_wire::sequence::unwrapped;
 use dz_wire::{Envelope, PortRole, SECOND};
 
 use crate::channel::{Channel, Counter, Latest};
 use crate::closing::Closing;
-use crate::facts::{ChannelKey, Listener, Taken};
+use crate::facts::{ChannelKey, Listener, Stream, Taken};
 use crate::limits::{ERAS_MAX, INSTANCES_MAX, PORTS_MAX, REACH_KEPT_NS, is_due};
 use crate::mark::{Hole, Mark};
 use crate::state::{Engine, Reach};
@@ -49,7 +50,9 @@ impl Engine {
 
     /// The name of the feed of a channel that `envelope` brings.
     fn feed_name(&self, envelope: &Envelope) -> &str {
-        self.feed.as_deref().unwrap_or(envelope.feed.map_or(UNKNOWN_FEED, Into::into))
+        let protocol = Some(envelope.protocol).filter(|it| !it.is_doublezero());
+        let named = envelope.feed.map(Into::into).or(protocol.map(|it| it.name()));
+        self.feed.as_deref().or(named).unwrap_or(UNKNOWN_FEED)
     }
 
     /// The name of the feed of `envelope`, which was taken last.
@@ -70,10 +73,16 @@ impl Engine {
             self.tick(recv_ns, to);
         }
         self.position += 1;
-        let mark = Mark::of(envelope, self.position);
+        let mut mark = Mark::of(envelope, self.position);
         let port = self.latest_port(envelope).or_else(|| self.switch(*envelope, to))?;
 
         let (channel, object) = (&mut self.channels[self.latest], self.object);
+        if !envelope.protocol.is_doublezero()
+            && let Some(era) =
+                channel.ports[port].series.eras.iter().rfind(|it| it.session == session)
+        {
+            mark.seq = unwrapped(mark.seq, envelope.protocol.number_mask(), era.high.seq);
+        }
         channel.latest = Latest { port, seq: mark.end().saturating_sub(1), session };
         let own = &mut channel.ports[port];
         // A port that opens with heartbeats shows its role only later.
@@ -175,14 +184,18 @@ impl Engine {
             match self.channels.iter().position(|it| it.key == key) {
                 Some(at) => {
                     let known = &*self.channels[at].feed;
-                    if known == feed || [known, feed].contains(&UNKNOWN_FEED) {
+                    // Only DoubleZero's ports belong together. Any other's is a stream of its own.
+                    let is_kin = [self.channels[at].protocol, envelope.protocol]
+                        .iter()
+                        .all(|it| it.is_doublezero());
+                    if is_kin && (known == feed || [known, feed].contains(&UNKNOWN_FEED)) {
                         break at;
                     }
                     key.nth_feed = key.nth_feed.checked_add(1)?;
                 }
                 None => {
                     let feed = self.feed.clone().unwrap_or_else(|| feed.into());
-                    self.channels.push(Channel::new(key, feed));
+                    self.channels.push(Channel::new(key, feed, envelope.protocol));
                     break self.channels.len() - 1;
                 }
             }
@@ -241,6 +254,13 @@ impl Engine {
         self.channels.iter().flat_map(|Channel { key, ports, .. }| {
             ports.iter().map(|port| (port.role, key.group_addr, port.number))
         })
+    }
+
+    /// Each instance, as a port of its channel.
+    pub fn streams(&self) -> impl Iterator<Item = Stream<'_>> {
+        self.channels
+            .iter()
+            .flat_map(|it| (0..it.ports.len()).map(|at| it.stream(Counter::Port(at))))
     }
 
     /// The gaps that an arrival at `now_ns` could still fill.

@@ -339,7 +339,8 @@ impl Era {
         }
         // A publisher with no usable clock shows a restart only by starting far back.
         if !self.has_clock() {
-            return mark.send_ns == high.send_ns && near_start && behind >= WINDOW;
+            return mark.send_ns == high.send_ns && near_start && behind >= WINDOW
+                || self.begins_again(mark);
         }
         // What is left is a restart whose clock is behind.
         let is_sent_after = |it: &Mark| {
@@ -351,6 +352,17 @@ impl Era {
             || (mark.seq >= low.seq.saturating_add(DISORDER_MAX) && mark.send_ns < low.send_ns)
             || mark.seq.saturating_add(WINDOW) <= low.seq;
         is_out_of_place && !self.hole_at(mark).is_some_and(|hole| hole.fits(mark))
+    }
+
+    /// With no send time: whether the first numbers have come again, too late to be copies.
+    fn begins_again(&self, mark: &Mark) -> bool {
+        let is_awaited = self.hole_at(mark).is_some_and(|hole| hole.before.end() <= mark.seq);
+        mark.send_ns.is_none()
+            && mark.seq <= self.low.seq.saturating_add(DISORDER_MAX)
+            && mark.seq.saturating_add(DISORDER_MAX) <= self.high.seq
+            && mark.recv_ns.saturating_sub(self.anchor.recv_ns) > SECOND
+            && !is_awaited
+            && !self.has_given_up_on(mark)
     }
 
     /// The newest hole, if the highest number alone made it and `mark` carries on from before it.

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use dz_wire::PortRole;
+use dz_wire::{PortRole, Protocol};
 use serde::{Deserialize, Serialize};
 
 use crate::mark::{Hole, Mark, Waypoint};
@@ -24,6 +24,8 @@ pub struct ChannelKey {
 pub struct Stream<'a> {
     pub channel: ChannelKey,
     pub feed: &'a Arc<str>,
+    /// Where its numbers wrap, those in facts count on past [`Protocol::number_mask`].
+    pub protocol: Protocol,
     /// For a fact about a shared counter, the first port by role and number.
     pub port: u16,
     pub role: PortRole,

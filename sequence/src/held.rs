@@ -88,11 +88,12 @@ impl Held {
 
     /// The run over some of its points, which are taken to have had the latency of `like`.
     fn part(&self, points: &[Waypoint], like: Mark) -> Option<Fact> {
-        let mark = |it: &Waypoint| {
-            let end = [self.first, self.last].into_iter().find(|end| end.seq == it.seq);
-            end.unwrap_or_else(|| arrival(like, it))
+        // A heartbeat has the same number as the datagram after it, so each end prefers its own.
+        let mark = |it: &Waypoint, ends: [Mark; 2]| {
+            ends.into_iter().find(|end| end.seq == it.seq).unwrap_or_else(|| arrival(like, it))
         };
-        let (first, last) = (mark(points.first()?), mark(points.last()?));
+        let first = mark(points.first()?, [self.first, self.last]);
+        let last = mark(points.last()?, [self.last, self.first]);
         let waypoints = points.get(1..points.len() - 1).unwrap_or_default().into();
         Some(Fact::Held { session: self.session, first, last, waypoints })
     }
@@ -102,5 +103,5 @@ impl Held {
 fn arrival(like: Mark, point: &Waypoint) -> Mark {
     let later_ns = point.send_ns.wrapping_sub(like.send_ns.unwrap_or(0));
     let recv_ns = like.recv_ns.wrapping_add(later_ns);
-    Mark { seq: point.seq, send_ns: Some(point.send_ns), recv_ns, ..like }
+    Mark { seq: point.seq, count: 1, send_ns: Some(point.send_ns), recv_ns, ..like }
 }

@@ -5,7 +5,7 @@
 //!
 //! ```
 //! use dz_sequence::{Engine, Fact, Listener, Stream};
-//! use dz_wire::{Envelope, PortRole};
+//! use dz_wire::{Envelope, PortRole, Protocol};
 //!
 //! struct Missing(Vec<(u64, u64)>);
 //!
@@ -23,6 +23,7 @@
 //!     destination: "233.252.0.1:2".parse().unwrap(),
 //!     channel_id: 0,
 //!     role: PortRole::Mktdata,
+//!     protocol: Protocol::named("moldudp64").unwrap(),
 //!     feed: None,
 //!     session: 0,
 //!     seq,

@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use std::str::FromStr;
 
 use dz_wire::{
-    Chain, Identity, Loss, Note, PortRole, Section, SegmentId, SpanKey, Unwatched, Watch,
+    Chain, Identity, Loss, Note, PortRole, Protocol, Section, SegmentId, SpanKey, Unwatched, Watch,
 };
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode_byte};
 
@@ -45,6 +45,14 @@ impl Line {
             }
         }
         self
+    }
+
+    /// DoubleZero is given by its name, and any other by its whole declaration.
+    pub fn with_protocol(self, protocol: Option<Protocol>) -> Self {
+        self.with_some(
+            "protocol",
+            protocol.map(|it| serde_json::to_string(&it).expect("plain data")),
+        )
     }
 
     pub fn with_some(self, key: &str, value: Option<impl Display>) -> Self {
@@ -102,10 +110,16 @@ pub(crate) fn section(comments: &[&str]) -> (Section, Option<u32>) {
             recovered: parsed(comment, "recovered")?,
         })
     };
+    let (identity, chain) = (comments.iter().find_map(identity), ours.and_then(chain));
+    // A declaration that cannot be understood must not pass for DoubleZero's.
+    let stated = ours.and_then(|comment| text(comment, "protocol"));
+    let stated = stated.map(|json| serde_json::from_str(&json).unwrap_or(Protocol::OPAQUE));
+    let is_object = chain.is_some() || (ours.is_none() && identity.is_some());
     let section = Section {
-        identity: comments.iter().find_map(identity),
+        identity,
         feed: ours.and_then(|comment| text(comment, "feed")),
-        chain: ours.and_then(chain),
+        protocol: stated.or(is_object.then_some(Protocol::DOUBLEZERO)),
+        chain,
         link_headers: comments.iter().find_map(|comment| parsed(comment, "link_headers")),
         drop_scope: comments.iter().find_map(|comment| parsed(comment, "capture_drop_scope")),
         watches_host: ours.and_then(|comment| parsed(comment, "watches_host")).unwrap_or(false),

@@ -1,7 +1,7 @@
 //! Counts an object's content for its manifest: while writing it, and again to verify it.
 
 use dz_wire::packet::{Inspection, Link, Udp};
-use dz_wire::{Cause, ChannelInstance, Header, Loss, Reassembler};
+use dz_wire::{Cause, ChannelInstance, Loss, Protocol, Reassembler};
 use foldhash::HashMap;
 
 use crate::InstanceCoverage;
@@ -28,12 +28,17 @@ pub(crate) struct Payloads {
     pub bytes: u64,
     pub short: u64,
     pub unlisted: u64,
+    pub protocol: Protocol,
     instances: Vec<InstanceCoverage>,
     index: HashMap<ChannelInstance, usize>,
     latest: usize,
 }
 
 impl Contents {
+    pub fn of(protocol: Protocol) -> Self {
+        Self { payloads: Payloads { protocol, ..Default::default() }, ..Default::default() }
+    }
+
     #[inline]
     pub fn packet(&mut self, role: usize, recv_ns: u64, frame: &[u8], inspection: Inspection) {
         self.packets[role] += 1;
@@ -44,7 +49,8 @@ impl Contents {
             _ if self.takes_packets_whole => self.payloads.add(udp),
             Inspection::BadChecksum => self.corrupt += 1,
             _ => {
-                let datagrams = udp.datagrams(inspection == Inspection::OverMtu);
+                let datagrams =
+                    udp.datagrams(self.payloads.protocol, inspection == Inspection::OverMtu);
                 datagrams.for_each(|udp| self.payloads.add(udp));
             }
         });
@@ -73,22 +79,26 @@ impl Payloads {
     #[inline]
     fn add(&mut self, udp: Udp<'_>) {
         self.bytes += udp.payload.len() as u64;
-        let Some(header) = Header::new(udp.payload) else { return self.short += 1 };
-        let (source_addr, dst_port) = (*udp.src.ip(), udp.dst.port());
-        let instance = ChannelInstance { source_addr, channel_id: header.channel_id(), dst_port };
+        let datagram = udp.received(0, Default::default(), Default::default(), self.protocol, 0);
+        // Manifests have always called a DoubleZero header short unless all of it is there.
+        let is_whole = !self.protocol.is_doublezero() || datagram.header().is_some();
+        let Some(envelope) = datagram.envelope().filter(|_| is_whole) else {
+            return self.short += 1;
+        };
+        let instance = envelope.instance();
         if self.instances.get(self.latest).is_none_or(|latest| latest.instance() != instance) {
-            let Some(index) = self.find(instance, header) else { return self.unlisted += 1 };
+            let Some(index) = self.find(instance, envelope.seq) else { return self.unlisted += 1 };
             self.latest = index;
         }
-        let coverage = &mut self.instances[self.latest];
-        coverage.last_seq = header.sequence();
+        let (coverage, reset_count) = (&mut self.instances[self.latest], envelope.session as u8);
+        coverage.last_seq = envelope.seq.wrapping_add(envelope.count.into()).wrapping_sub(1);
         coverage.count += 1;
-        if let Err(at) = coverage.reset_counts_seen.binary_search(&header.reset_count()) {
-            coverage.reset_counts_seen.insert(at, header.reset_count());
+        if let Err(at) = coverage.reset_counts_seen.binary_search(&reset_count) {
+            coverage.reset_counts_seen.insert(at, reset_count);
         }
     }
 
-    fn find(&mut self, instance: ChannelInstance, header: Header<'_>) -> Option<usize> {
+    fn find(&mut self, instance: ChannelInstance, first_seq: u64) -> Option<usize> {
         let known = self.index.get(&instance).copied();
         if known.is_some() || self.instances.len() == INSTANCES_MAX {
             return known;
@@ -98,7 +108,7 @@ impl Payloads {
             source: instance.source_addr,
             channel_id: instance.channel_id,
             dst_port: instance.dst_port,
-            first_seq: header.sequence(),
+            first_seq,
             last_seq: 0,
             count: 0,
             reset_counts_seen: Vec::new(),

@@ -127,7 +127,10 @@ fn push_header(out: &mut Vec<u8>, members: &[Member], made_by: &str) {
             .with("recv_ts_kind", stamp_kind)
             .with_some("capture_drop_scope", section.drop_scope);
         let place = Line::default().with("format_version", FORMAT_VERSION);
-        let lines = [identity, place.with_some("feed", section.feed.as_ref())];
+        let lines = [
+            identity,
+            place.with_some("feed", section.feed.as_ref()).with_protocol(section.protocol),
+        ];
         comments.extend(lines.map(|it| it.with_some("member", (members.len() > 1).then_some(nth))));
     }
     comments.push(Line::default().with("excerpt", made_by.chars().take(4096).collect::<String>()));

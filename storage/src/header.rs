@@ -3,7 +3,7 @@
 use std::env::consts::{ARCH, OS};
 use std::net::Ipv4Addr;
 
-use dz_wire::{Chain, DropScope, Identity, LinkHeaders, PortRole, synth};
+use dz_wire::{Chain, DropScope, Identity, LinkHeaders, PortRole, Protocol, synth};
 use serde::{Deserialize, Serialize};
 
 use crate::FORMAT_VERSION;
@@ -57,6 +57,8 @@ pub struct RoleJoined {
 pub struct ObjectHeader {
     pub identity: Identity,
     pub feed: String,
+    #[serde(default, skip_serializing_if = "Protocol::is_doublezero")]
+    pub protocol: Protocol,
     pub framing: Framing,
     /// In the order of [`PortRole::ALL`].
     pub roles_joined: Vec<RoleJoined>,
@@ -85,7 +87,14 @@ impl ObjectHeader {
         };
         let roles_joined = PortRole::ALL.into_iter().zip(synth::PORTS).map(joined).collect();
         let (feed, framing) = ("synthetic".into(), Framing::Socket);
-        Self { identity, feed, framing, roles_joined, watches_host: false }
+        Self {
+            identity,
+            feed,
+            protocol: Protocol::DOUBLEZERO,
+            framing,
+            roles_joined,
+            watches_host: false,
+        }
     }
 
     /// Appends the section header and the three interfaces. Without a `chain`, the file does
@@ -134,6 +143,7 @@ impl ObjectHeader {
     fn place_comment(&self, chain: Option<&Chain>) -> String {
         let mut line =
             Line::default().with("format_version", FORMAT_VERSION).with("feed", &self.feed);
+        line = line.with_protocol(Some(self.protocol).filter(|it| !it.is_doublezero()));
         if let Some(Chain { id, predecessor, recovered }) = chain {
             line = line.with("run_id", &id.run_id).with("segment_seq", id.segment_seq);
             if let Some(id) = predecessor {

@@ -1,18 +1,15 @@
 //! Finds capture files, and sorts them into who recorded what.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use dz_wire::{Chain, Feed, Identity, SECOND, Section, SegmentId};
+use dz_wire::{Chain, Feed, Identity, Protocol, SECOND, Section, SegmentId};
 use rayon::prelude::*;
-use walkdir::{DirEntry, WalkDir};
 
+use crate::grouping::{self, Foreign};
 use crate::staging::RunId;
-use crate::{
-    CaptureFile, MANIFEST_SUFFIX, Manifest, ReadError, Stem, Window, durable, manifest_path,
-};
+use crate::{Aliases, CaptureFile, Manifest, ReadError, Stem, Window, durable, manifest_path};
 
 /// How far from a window manifests are read, to find a gap that runs into it.
 const CONTEXT_NS: u64 = 3600 * SECOND;
@@ -43,6 +40,7 @@ impl Input {
         let section = Section {
             identity: Some(manifest.identity()),
             feed: Some(manifest.feed.clone()),
+            protocol: Some(manifest.protocol),
             chain: (manifest.format_version > 0).then_some(Chain {
                 id,
                 predecessor,
@@ -103,7 +101,7 @@ impl Listed {
     fn new(input: &Input, first_ns: u64, member: Option<u32>) -> Self {
         let (stem, manifest) = (input.stem(), input.manifest.as_ref());
         let named = stem.map_or((first_ns, u64::MAX), |stem| (stem.start_ns, stem.end_ns));
-        let size = || input.path.metadata().map_or(0, |it| it.len());
+        let size = || crate::pipes::stored_at(&input.path).metadata().map_or(0, |it| it.len());
         Self {
             path: input.path.clone(),
             bytes: manifest.map_or_else(size, |it| it.byte_count),
@@ -132,16 +130,44 @@ impl Listed {
     }
 }
 
-/// One vantage's files of one feed, in order. A foreign file is a recording of its own.
+/// One vantage's files of one feed, in order.
 #[derive(Clone, Debug)]
 pub struct Recording {
-    /// A foreign file's site is its name.
+    /// Foreign files have a site, which is their name or their directory's, and nothing else.
     pub identity: Identity,
     /// Unset if the files do not say.
     pub feed: Option<String>,
     /// Set to read only the datagrams of this feed.
     pub only: Option<Feed>,
+    /// Those that its files name.
+    pub protocols: Vec<Protocol>,
+    /// Set them to read a feed's lines as one.
+    pub aliases: Aliases,
     pub inputs: Vec<Listed>,
+}
+
+impl Recording {
+    pub(crate) fn new(identity: Identity, feed: Option<String>) -> Self {
+        let (only, protocols, aliases, inputs) = Default::default();
+        Self { identity, feed, only, protocols, aliases, inputs }
+    }
+
+    /// Whether something other than a recorder captured it.
+    pub fn is_foreign(&self) -> bool {
+        self.identity.recorder.is_empty()
+    }
+
+    /// The name of the feed of which it is one line, and the line's.
+    pub fn line(&self) -> Option<(&str, &str)> {
+        self.feed.as_deref()?.split_once(dz_wire::LINE_SEPARATOR)
+    }
+}
+
+/// The foreign files at `path` were captured at the site `name`.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub name: String,
+    pub path: PathBuf,
 }
 
 /// Which objects outside a window are listed too.
@@ -160,6 +186,8 @@ pub struct Found {
     pub errors: Vec<ReadError>,
     /// Manifests in a directory whose objects are not there.
     pub unpaired: Vec<PathBuf>,
+    /// Files in a directory that are no captures, each with what it is.
+    pub skipped: Vec<(PathBuf, String)>,
 }
 
 impl Found {
@@ -170,18 +198,35 @@ impl Found {
 
     /// Leaves out the objects whose names put them far from `window`.
     pub fn around(paths: &[PathBuf], window: Window, context: Context) -> Self {
+        Self::with_sites(paths, &[], window, context)
+    }
+
+    /// Likewise, with the files of `sites` too.
+    pub fn with_sites(paths: &[PathBuf], sites: &[Site], window: Window, context: Context) -> Self {
         let mut found = Self::default();
-        let (mut groups, mut foreign) = (BTreeMap::<_, (_, Vec<Listed>)>::new(), Vec::new());
-        let files = near(found.files(paths), window, context);
+        let (mut groups, mut foreign) = (BTreeMap::<_, Recording>::new(), Vec::new());
+        let paths = Vec::from_iter(sites.iter().map(|it| &it.path).chain(paths).cloned());
+        let files = near(found.files(&paths), window, context);
         for chunk in files.chunks(LOOKED_AT_ONCE) {
             let looked: Vec<_> = chunk.par_iter().map(|it| look_at(it, window, context)).collect();
             for (listings, errors) in looked {
                 found.errors.extend(errors);
-                for (listed, Section { identity, feed, .. }) in listings {
+                for (listed, Section { identity, feed, protocol, .. }) in listings {
+                    let stated = sites.iter().filter(|it| listed.path.starts_with(&it.path));
+                    let stated =
+                        stated.max_by_key(|it| it.path.as_os_str().len()).map(|it| it.name.clone());
                     let Some(identity) = identity else {
-                        foreign.push(listed);
+                        foreign.push(Foreign { listed, site: stated, protocol });
                         continue;
                     };
+                    // One recorder under two names would bear itself out.
+                    if let Some(name) = stated.filter(|it| *it != identity.site) {
+                        let (path, own) = (listed.path.display(), &identity.site);
+                        let why = format!(
+                            "{path}: it is from {own:?}, not {name:?}; --site is for foreign files"
+                        );
+                        found.errors.push(io::Error::other(why).into());
+                    }
                     // The original recorder's objects do not name their feed, but their directory does.
                     let dir = || {
                         let path = std::path::absolute(&listed.path).ok()?;
@@ -189,79 +234,25 @@ impl Found {
                     };
                     let feed = feed.or_else(|| listed.stem.and_then(|_| dir()));
                     let Identity { site, recorder, env, .. } = identity.clone();
-                    let group = groups.entry((site, recorder, env, feed));
-                    group.or_insert((identity, Vec::new())).1.push(listed);
+                    let group = groups.entry((site, recorder, env, feed.clone()));
+                    let recording = group.or_insert_with(|| Recording::new(identity, feed));
+                    recording
+                        .protocols
+                        .extend(protocol.filter(|it| !recording.protocols.contains(it)));
+                    recording.inputs.push(listed);
                 }
             }
         }
-        for ((.., feed), (identity, mut inputs)) in groups {
+        for mut recording in groups.into_values() {
+            let inputs = &mut recording.inputs;
             inputs.sort_by_key(|it| it.order);
             // A copy of an object is not a second arrival of its datagrams.
             inputs.dedup_by(|a, b| a.stem.is_some() && (a.stem, a.order) == (b.stem, b.order));
-            found.recordings.push(Recording { identity, feed, only: None, inputs });
+            found.recordings.push(recording);
         }
-        let name =
-            |it: &Listed| it.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let names: HashSet<_> = foreign.iter().map(name).collect();
-        let names_differ = names.len() == foreign.len();
-        for listed in foreign {
-            let site =
-                if names_differ { name(&listed) } else { listed.path.to_string_lossy().into() };
-            let (identity, inputs) = (Identity { site, ..Default::default() }, vec![listed]);
-            found.recordings.push(Recording { identity, feed: None, only: None, inputs });
-        }
+        found.recordings.extend(grouping::recordings(foreign));
         found
     }
-
-    /// Every file at `paths`, once, without looking inside any.
-    pub fn files(&mut self, paths: &[PathBuf]) -> Vec<PathBuf> {
-        let (mut files, mut has_links) = (Vec::new(), false);
-        for root in paths {
-            let (first, errors) = (files.len(), self.errors.len());
-            for entry in walk(root, usize::MAX) {
-                let entry = entry.map_err(|error| self.errors.push(io::Error::other(error).into()));
-                let Ok(entry) = entry else { continue };
-                has_links |= entry.path_is_symlink();
-                if entry.file_type().is_dir() {
-                    continue;
-                }
-                let name = entry.file_name().to_string_lossy();
-                if Stem::of_manifest(&name).is_some() {
-                    match object_of(entry.path()) {
-                        Some(object) if entry.depth() == 0 => files.push(object),
-                        Some(_) => {}
-                        None => self.unpaired.push(entry.into_path()),
-                    }
-                } else if entry.depth() == 0 || is_capture_name(&name) {
-                    files.push(entry.path().to_owned());
-                }
-            }
-            files[first..].sort_unstable_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
-            if (first, errors) == (files.len(), self.errors.len()) {
-                let why = format!("{}: no objects or capture files here", root.display());
-                self.errors.push(io::Error::other(why).into());
-            }
-        }
-        if paths.len() > 1 || has_links {
-            let mut seen = HashSet::new();
-            files.retain(|it| it.metadata().map_or(true, |it| seen.insert((it.dev(), it.ino()))));
-        }
-        files
-    }
-}
-
-/// `root`, and what is up to `depth` levels below it. Follows links, and leaves out what is hidden.
-pub fn walk(root: &Path, depth: usize) -> impl Iterator<Item = walkdir::Result<DirEntry>> + use<> {
-    let is_visible =
-        |it: &DirEntry| it.depth() == 0 || !it.file_name().as_encoded_bytes().starts_with(b".");
-    WalkDir::new(root).max_depth(depth).follow_links(true).into_iter().filter_entry(is_visible)
-}
-
-/// The object beside a manifest, compressed or not.
-pub fn object_of(manifest: &Path) -> Option<PathBuf> {
-    let stem = manifest.file_name()?.to_str()?.strip_suffix(MANIFEST_SUFFIX)?;
-    let beside = |suffix| manifest.with_file_name(format!("{stem}{suffix}"));
-    [".pcapng.zst", ".pcapng"].map(beside).into_iter().find(|it| it.exists())
 }
 
 fn named_span(path: &Path) -> Option<(u64, u64)> {
@@ -318,12 +309,4 @@ fn look_at(
     }
     errors.retain(|_| is_asked_for);
     (listings, errors)
-}
-
-fn is_capture_name(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    let name = name.strip_suffix(".zst").or_else(|| name.strip_suffix(".gz")).unwrap_or(&name);
-    // tcpdump numbers its rotated files after the extension. Segments in staging are unfinished.
-    let extension = name.trim_end_matches(|it: char| it.is_ascii_digit()).rsplit_once('.');
-    matches!(extension, Some((_, "pcap" | "pcapng" | "cap"))) && !name.starts_with("segment-")
 }

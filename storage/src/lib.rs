@@ -26,6 +26,8 @@ mod comment;
 mod contents;
 pub mod durable;
 pub mod excerpt;
+mod files;
+mod grouping;
 mod header;
 mod inputs;
 pub mod ledger;
@@ -33,6 +35,7 @@ mod manifest;
 mod names;
 mod object;
 pub mod pcapng;
+pub mod pipes;
 mod read;
 pub mod spool;
 pub mod staging;
@@ -41,11 +44,14 @@ pub mod venue;
 mod verify;
 
 pub use archive::ArchiveWriter;
+pub use files::{object_of, walk};
 pub use header::{Framing, ObjectHeader, RoleJoined};
 pub use inputs::*;
 pub use manifest::{FORMAT_VERSION, InstanceCoverage, Manifest};
-pub use names::{Kind, MANIFEST_SUFFIX, Stem, is_directory_name, key_prefix, manifest_path};
+pub use names::{
+    Kind, MANIFEST_SUFFIX, Stem, is_directory_name, is_feed_directory, key_prefix, manifest_path,
+};
 pub use object::{DEFAULT_LEVEL, ObjectWriter, compressor};
-pub use read::{CaptureFile, Decoder, Flaws, Packet, PacketObserver, ReadError};
+pub use read::{Aliases, CaptureFile, Census, Decoder, Flaws, Packet, PacketObserver, ReadError};
 pub use time::*;
 pub use verify::{Verified, VerifyError, check_digest, verify};

@@ -4,7 +4,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
-use dz_wire::{ChannelInstance, DropScope, Identity, LinkHeaders, Loss, SegmentId};
+use dz_wire::{ChannelInstance, DropScope, Identity, LinkHeaders, Loss, Protocol, SegmentId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -97,6 +97,8 @@ pub struct Manifest {
     /// Packets whose checksums are wrong. They count in `datagram_count` and nowhere else.
     #[serde(default)]
     pub corrupt_datagrams: u64,
+    #[serde(default, skip_serializing_if = "Protocol::is_doublezero")]
+    pub protocol: Protocol,
 }
 
 /// One channel instance's arrivals in one object.

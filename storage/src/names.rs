@@ -118,6 +118,11 @@ pub fn is_directory_name(name: &str) -> bool {
     !matches!(name, "" | "." | "..") && name.len() <= 255 && name.bytes().all(allowed)
 }
 
+/// A feed's name, or that and one of its lines', as in `cme@a`.
+pub fn is_feed_directory(name: &str) -> bool {
+    name.len() <= 255 && name.splitn(2, dz_wire::LINE_SEPARATOR).all(is_directory_name)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

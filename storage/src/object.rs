@@ -52,7 +52,8 @@ impl<W: Write> ObjectWriter<W> {
     pub fn new(out: W, header: ObjectHeader, chain: Chain) -> io::Result<Self> {
         let mut scratch = Vec::new();
         header.push_to(&mut scratch, Some(&chain));
-        let (contents, owed, latest_ns, coverage) = Default::default();
+        let (contents, (owed, latest_ns, coverage)) =
+            (Contents::of(header.protocol), Default::default());
         let mut writer =
             Self { out, header, chain, contents, owed, latest_ns, coverage, written: 0, scratch };
         writer.flush_scratch()?;
@@ -149,7 +150,7 @@ impl<W: Write> ObjectWriter<W> {
         self.flush_scratch()?;
 
         let Self { out, header, chain, contents, .. } = self;
-        let ObjectHeader { identity, feed, framing, roles_joined, watches_host } = header;
+        let ObjectHeader { identity, feed, protocol, framing, roles_joined, watches_host } = header;
         let stem = Stem { start_ns, end_ns, segment_seq: chain.id.segment_seq };
         let manifest = Manifest {
             object_key: stem.object_key(&feed, &identity),
@@ -183,6 +184,7 @@ impl<W: Write> ObjectWriter<W> {
             losses: contents.losses,
             watches_host,
             corrupt_datagrams: contents.corrupt,
+            protocol,
         };
         Ok((out, manifest))
     }

@@ -122,6 +122,7 @@ impl Recount {
         let identity = manifest.identity();
         same(path, "the identity", section.identity.as_ref(), Some(&identity))?;
         same(path, "feed", section.feed.as_ref(), Some(&manifest.feed))?;
+        same(path, "protocol", section.protocol, Some(manifest.protocol))?;
         let key = manifest.stem().object_key(&manifest.feed, &identity);
         same(path, "object_key", &key, &manifest.object_key)?;
         same(path, "the segment", &chain.id, &manifest.id())?;
@@ -138,6 +139,7 @@ impl Recount {
 impl PacketObserver for Recount {
     fn begin(&mut self, section: &Section) {
         self.section = section.clone();
+        self.contents.payloads.protocol = section.protocol.unwrap_or_default();
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr};
 
-use crate::Header;
+use crate::{Envelope, Header, Protocol};
 
 #[derive(
     Clone,
@@ -102,6 +102,7 @@ pub struct Datagram<'a> {
     pub src: SocketAddrV4,
     pub dst: SocketAddrV4,
     pub role: PortRole,
+    pub protocol: Protocol,
     /// 0 if it was not observed.
     pub ttl: u8,
     pub payload: &'a [u8],
@@ -112,10 +113,25 @@ pub struct Datagram<'a> {
 }
 
 impl<'a> Datagram<'a> {
-    /// The header and the instance that it names, unless the payload is too short for one.
+    /// What it says about its order. `None` if it has no number, or is too short for one.
+    #[inline(always)]
+    pub fn envelope(&self) -> Option<Envelope> {
+        match self.header() {
+            Some(header) => Some(Envelope::of(self, header)),
+            None => Envelope::of_other(self),
+        }
+    }
+
+    /// DoubleZero's header, if it has a whole one.
+    #[inline(always)]
+    pub fn header(&self) -> Option<Header<'a>> {
+        Header::new(self.payload).filter(|_| self.protocol.is_doublezero())
+    }
+
+    /// That header, and the instance that it names.
     #[inline]
     pub fn sequenced(&self) -> Option<(ChannelInstance, Header<'a>)> {
-        let header = Header::new(self.payload)?;
+        let header = self.header()?;
         let instance = ChannelInstance {
             source_addr: *self.src.ip(),
             channel_id: header.channel_id(),

@@ -2,7 +2,10 @@
 
 use std::net::SocketAddrV4;
 
-use crate::{Datagram, Feed, Header, PortRole};
+use crate::{ChannelInstance, Datagram, Feed, HEADER_LEN, Header, PortRole, Protocol};
+
+/// Of DoubleZero's header. Only the length comes after these bytes.
+const ORDER_LEN: usize = 22;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
@@ -11,6 +14,7 @@ pub struct Envelope {
     /// 0 in a protocol that has no channels.
     pub channel_id: u8,
     pub role: PortRole,
+    pub protocol: Protocol,
     /// The feed that the header names, if it names one.
     pub feed: Option<Feed>,
     /// The session or Reset Count; 0 in a protocol that has neither.
@@ -34,6 +38,7 @@ impl Envelope {
             destination: datagram.dst,
             channel_id: header.channel_id(),
             role: datagram.role,
+            protocol: Protocol::DOUBLEZERO,
             feed: Feed::from_magic(header.magic()),
             session: header.reset_count().into(),
             seq: header.sequence(),
@@ -41,6 +46,38 @@ impl Envelope {
             send_ns: Some(header.send_ns()),
             recv_ns: datagram.recv_ns,
         }
+    }
+
+    /// Of a datagram that has no whole DoubleZero header.
+    pub(crate) fn of_other(datagram: &Datagram<'_>) -> Option<Self> {
+        let Datagram { src, dst, role, protocol, payload, wire_len, recv_ns, .. } = *datagram;
+        if protocol.is_doublezero() {
+            // A snap length of 64 keeps just this much.
+            let kept = payload.get(..ORDER_LEN).filter(|_| wire_len as usize >= HEADER_LEN)?;
+            let mut whole = [0; HEADER_LEN];
+            whole[..ORDER_LEN].copy_from_slice(kept);
+            return Some(Self::of(datagram, Header::new(&whole)?));
+        }
+        let numbers = protocol.declaration()?.numbers(payload, wire_len as usize)?;
+        Some(Self {
+            source: src,
+            destination: dst,
+            channel_id: numbers.channel_id,
+            role,
+            protocol,
+            feed: None,
+            session: numbers.session,
+            seq: numbers.seq,
+            count: numbers.count,
+            send_ns: numbers.send_ns,
+            recv_ns,
+        })
+    }
+
+    #[inline(always)]
+    pub fn instance(&self) -> ChannelInstance {
+        let (source_addr, dst_port) = (*self.source.ip(), self.destination.port());
+        ChannelInstance { source_addr, channel_id: self.channel_id, dst_port }
     }
 
     /// The number that the next datagram should start with.

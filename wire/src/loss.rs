@@ -111,6 +111,8 @@ pub enum Flaw {
     Corrupt,
     /// Offload joined several datagrams, and they cannot all be told apart.
     Offload,
+    /// It does not fit its feed's protocol, so its number is not known.
+    Unfit,
 }
 
 /// A declared loss. Times are Unix nanoseconds on the recorder's clock.

@@ -4,7 +4,7 @@
 //! boundary is where that length ends and another header of the same feed begins.
 
 use crate::packet::Udp;
-use crate::{Feed, HEADER_LEN, Header, SECOND};
+use crate::{Feed, HEADER_LEN, Header, Protocol, SECOND};
 
 /// Datagrams that were joined were sent within this of each other.
 const SENT_WITHIN_NS: u64 = 60 * SECOND;
@@ -12,18 +12,34 @@ const SENT_WITHIN_NS: u64 = 60 * SECOND;
 /// The datagrams of one UDP packet, as far as they can be told apart.
 pub struct Datagrams<'a> {
     rest: Option<Udp<'a>>,
-    /// Of the first datagram, if there are several.
-    joined_magic: Option<u16>,
+    joining: Joining,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Joining {
+    None,
+    /// Several DoubleZero datagrams, of which the first has this magic.
+    Of {
+        magic: u16,
+    },
+    Unknown,
 }
 
 impl<'a> Udp<'a> {
     /// `is_over_mtu` says that the packet cannot have come in one frame.
     #[inline(always)]
-    pub fn datagrams(self, is_over_mtu: bool) -> Datagrams<'a> {
+    pub fn datagrams(self, protocol: Protocol, is_over_mtu: bool) -> Datagrams<'a> {
+        if !protocol.is_doublezero() {
+            // Nothing says where its datagrams end, and the first must not pass for all of them.
+            let joining =
+                if is_over_mtu && protocol.is_judged() { Joining::Unknown } else { Joining::None };
+            return Datagrams { rest: Some(self), joining };
+        }
         let first = Header::new(self.payload);
         let unfit = first.filter(|it| it.declared_len() != self.wire_len as usize);
         let joined = unfit.filter(|first| is_over_mtu || shows_joining(*first, self));
-        Datagrams { rest: Some(self), joined_magic: joined.map(Header::magic) }
+        let joining = joined.map_or(Joining::None, |first| Joining::Of { magic: first.magic() });
+        Datagrams { rest: Some(self), joining }
     }
 }
 
@@ -51,7 +67,7 @@ fn shows_joining(first: Header<'_>, udp: Udp<'_>) -> bool {
 
 impl<'a> Datagrams<'a> {
     pub fn are_joined(&self) -> bool {
-        self.joined_magic.is_some()
+        self.joining != Joining::None
     }
 
     /// After the last item: whether bytes are left in which no datagram could be found.
@@ -84,9 +100,10 @@ impl<'a> Iterator for Datagrams<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Udp<'a>> {
-        match self.joined_magic {
-            None => self.rest.take(),
-            Some(magic) => self.split_off(magic),
+        match self.joining {
+            Joining::None => self.rest.take(),
+            Joining::Of { magic } => self.split_off(magic),
+            Joining::Unknown => None,
         }
     }
 }
@@ -112,8 +129,8 @@ mod tests {
     fn separate(bytes: &[u8], kept: usize, is_over_mtu: bool) -> (Vec<u32>, bool) {
         let addr = "192.0.2.1:1".parse().unwrap();
         let (payload, wire_len) = (&bytes[..kept.min(bytes.len())], bytes.len() as u32);
-        let mut datagrams =
-            Udp { src: addr, dst: addr, ttl: 1, payload, wire_len }.datagrams(is_over_mtu);
+        let mut datagrams = Udp { src: addr, dst: addr, ttl: 1, payload, wire_len }
+            .datagrams(Protocol::DOUBLEZERO, is_over_mtu);
         (datagrams.by_ref().map(|it| it.wire_len).collect(), datagrams.has_remainder())
     }
 

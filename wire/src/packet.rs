@@ -1,8 +1,9 @@
-//! Link, IPv4, GRE and UDP headers.
+//! Link, IPv4 and UDP headers.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use crate::{Datagram, PortRole, StampKind, internet_checksum};
+use crate::encapsulation::{VXLAN_PORTS, by_ethertype, in_gre, in_vxlan};
+use crate::{Datagram, PortRole, Protocol, StampKind, internet_checksum};
 
 pub const ETHERNET_LEN: usize = 14;
 const IPV4_LEN: usize = 20;
@@ -12,8 +13,6 @@ pub const HEADERS_LEN: usize = ETHERNET_LEN + IPV4_LEN + UDP_LEN;
 /// Stands in for the Ethernet header of a device that has none.
 pub const BLANK_ETHERNET: [u8; ETHERNET_LEN] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x08, 0x00];
 
-const ETHERTYPE_IPV4: u16 = 0x0800;
-const ETHERTYPE_BRIDGED: u16 = 0x6558;
 const PROTOCOL_UDP: u8 = 17;
 const PROTOCOL_IPIP: u8 = 4;
 const PROTOCOL_GRE: u8 = 47;
@@ -42,7 +41,7 @@ impl Link {
         }
     }
 
-    /// The IPv4 packet that `frame` carries, below any VLAN tags.
+    /// The IPv4 packet that `frame` carries, below any tags and labels.
     #[inline]
     pub fn ipv4(self, frame: &[u8]) -> Option<Ipv4<'_>> {
         match self {
@@ -56,20 +55,8 @@ impl Link {
 }
 
 #[inline]
-fn be16(bytes: &[u8], at: usize) -> Option<u16> {
+pub(crate) fn be16(bytes: &[u8], at: usize) -> Option<u16> {
     bytes.get(at..)?.first_chunk().copied().map(u16::from_be_bytes)
-}
-
-#[inline]
-fn by_ethertype(mut ethertype: u16, mut rest: &[u8]) -> Option<Ipv4<'_>> {
-    while ethertype != ETHERTYPE_IPV4 {
-        if !matches!(ethertype, 0x8100 | 0x88A8 | 0x9100) {
-            return None;
-        }
-        ethertype = be16(rest, 2)?;
-        rest = rest.get(4..)?;
-    }
-    Ipv4::new(rest)
 }
 
 /// A view of an IPv4 packet.
@@ -89,7 +76,11 @@ impl<'a> Ipv4<'a> {
         if header[0] >> 4 != 4 || header_len < IPV4_LEN {
             return None;
         }
-        let end = bytes.len().min(u16::from_be_bytes([header[2], header[3]]).into());
+        let end = match u16::from_be_bytes([header[2], header[3]]) {
+            // Segmentation offload leaves the length for the NIC to fill in.
+            0 => bytes.len().min(u16::MAX.into()),
+            stated => bytes.len().min(stated.into()),
+        };
         Some(Self { header, body: bytes.get(header_len..end)?, padding: bytes.len() - end })
     }
 
@@ -108,10 +99,18 @@ impl<'a> Ipv4<'a> {
         self.header[8]
     }
 
+    /// The number of the protocol that it carries.
+    pub fn protocol(self) -> u8 {
+        self.header[9]
+    }
+
     /// Header and body as sent.
     #[inline]
     pub fn total_len(self) -> usize {
-        u16::from_be_bytes([self.header[2], self.header[3]]).into()
+        match u16::from_be_bytes([self.header[2], self.header[3]]) {
+            0 => usize::from(self.header[0] & 0x0F) * 4 + self.body.len(),
+            stated => stated.into(),
+        }
     }
 
     /// Bytes that the link added after the packet.
@@ -169,20 +168,12 @@ impl<'a> Ipv4<'a> {
         })
     }
 
-    /// The packet inside this one, if this is GRE or IP in IP.
+    /// The packet inside this one, if this is GRE, ERSPAN, VXLAN or IP in IP.
     pub fn tunnelled(self) -> Option<Self> {
         match self.header[9] {
             PROTOCOL_IPIP => Self::new(self.body),
-            PROTOCOL_GRE => {
-                // Checksum, key and sequence number each add four bytes.
-                let optional = (*self.body.first()? & 0xB0).count_ones() as usize;
-                let inner = self.body.get(4 + 4 * optional..)?;
-                match be16(self.body, 2)? {
-                    ETHERTYPE_BRIDGED => Link::Ethernet.ipv4(inner),
-                    ethertype => by_ethertype(ethertype, inner),
-                }
-            }
-            _ => None,
+            PROTOCOL_GRE => in_gre(self.body),
+            _ => in_vxlan(self.udp().filter(Udp::may_be_a_tunnel)?.payload),
         }
     }
 }
@@ -204,8 +195,10 @@ impl Inspection {
     #[inline(always)]
     pub fn by_checksum(ip: Ipv4<'_>, udp: Udp<'_>) -> Self {
         // Joined datagrams have no checksum of their own. The kernel checked each before joining.
-        let are_joined =
-            || udp.payload.len() == udp.wire_len as usize && udp.datagrams(false).are_joined();
+        let are_joined = || {
+            udp.payload.len() == udp.wire_len as usize
+                && udp.datagrams(Protocol::DOUBLEZERO, false).are_joined()
+        };
         if ip.has_bad_udp_checksum() && !are_joined() { Self::BadChecksum } else { Self::Passed }
     }
 }
@@ -222,6 +215,11 @@ pub struct Udp<'a> {
 }
 
 impl<'a> Udp<'a> {
+    #[inline(always)]
+    pub(crate) fn may_be_a_tunnel(&self) -> bool {
+        VXLAN_PORTS.contains(&self.dst.port())
+    }
+
     /// With what only its receiver knows.
     #[inline(always)]
     pub fn received(
@@ -229,10 +227,22 @@ impl<'a> Udp<'a> {
         recv_ns: u64,
         stamp_kind: StampKind,
         role: PortRole,
+        protocol: Protocol,
         drops_before: u64,
     ) -> Datagram<'a> {
         let Self { src, dst, ttl, payload, wire_len } = self;
-        Datagram { recv_ns, stamp_kind, src, dst, role, ttl, payload, wire_len, drops_before }
+        Datagram {
+            recv_ns,
+            stamp_kind,
+            src,
+            dst,
+            role,
+            protocol,
+            ttl,
+            payload,
+            wire_len,
+            drops_before,
+        }
     }
 
     /// Headers for a payload received without them. MACs, IP id and checksums are zero.

@@ -13,7 +13,7 @@ const SETS_MAX: usize = 256;
 /// Short, since a busy sender reuses an IP id within seconds.
 const SET_LIFE_NS: u64 = SECOND;
 const BODY_MAX: usize = 65_535 - 20;
-const TUNNELS_MAX: usize = 4;
+const TUNNELS_MAX: usize = 8;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Set {
@@ -45,7 +45,11 @@ impl Reassembler {
     ) {
         let whole;
         let (ip, udp, inspection) = match ip.udp() {
-            Some(udp) if !ip.is_fragment() => (ip, udp, inspection),
+            Some(udp)
+                if !ip.is_fragment() && (!udp.may_be_a_tunnel() || ip.tunnelled().is_none()) =>
+            {
+                (ip, udp, inspection)
+            }
             _ => {
                 whole = self.innermost(ip, recv_ns, TUNNELS_MAX);
                 let Some(ip) = whole.as_deref().and_then(Ipv4::new) else { return };
@@ -68,15 +72,16 @@ impl Reassembler {
         if ip.is_fragment() {
             let whole = unfragmented(header, &self.join(ip, recv_ns)?);
             self.innermost(Ipv4::new(&whole)?, recv_ns, depth)
-        } else if ip.udp().is_some() {
+        } else if let Some(inner) = ip.tunnelled() {
+            self.innermost(inner, recv_ns, depth.checked_sub(1)?)
+        } else {
+            ip.udp()?;
             let mut packet = unfragmented(header, body);
             // One that the capture cut short must still say so, or its checksum would look bad.
             let cut = (ip.total_len() - usize::from(header[0] & 0x0F) * 4 - body.len()) as u16;
             let total_len = packet.len() as u16 + cut;
             packet[2..4].copy_from_slice(&total_len.to_be_bytes());
             Some(packet)
-        } else {
-            self.innermost(ip.tunnelled()?, recv_ns, depth.checked_sub(1)?)
         }
     }
 

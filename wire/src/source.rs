@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr};
 
-use crate::{Datagram, Note};
+use crate::{Datagram, Note, Protocol};
 
 /// Yields recorded datagrams, a batch at a time and without copying them.
 pub trait Source {
@@ -60,6 +60,7 @@ pub enum Ending {
 pub struct Section {
     pub identity: Option<Identity>,
     pub feed: Option<String>,
+    pub protocol: Option<Protocol>,
     /// Present only in objects that declare their losses by position.
     pub chain: Option<Chain>,
     pub link_headers: Option<LinkHeaders>,

@@ -59,13 +59,13 @@ impl<S: Sink> Delivery<'_, S> {
         if let Some(udp) = &packet.udp {
             let Captured { stamp_kind, inspection, .. } = *packet;
             let health = self.health();
-            let counters = &mut health.counters;
+            let (protocol, counters) = (health.protocol(), &mut health.counters);
             counters.over_mtu += u64::from(inspection == Inspection::OverMtu);
             if inspection == Inspection::BadChecksum {
                 counters.roles[role as usize].corrupt += 1;
                 return true;
             }
-            let datagrams = udp.datagrams(inspection == Inspection::OverMtu);
+            let datagrams = udp.datagrams(protocol, inspection == Inspection::OverMtu);
             counters.joined += u64::from(datagrams.are_joined());
             for udp in datagrams {
                 health.observe(role, recv_ns, stamp_kind, &udp);

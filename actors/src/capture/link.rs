@@ -82,6 +82,14 @@ impl Taps {
         self.mailboxes.iter().filter(|mailbox| mailbox.offer(event()).is_err()).count() == 0
     }
 
+    /// Datagrams that did not fit the feed's protocol.
+    pub fn unfit(&self) -> u64 {
+        let of_ring = |report| {
+            lock::<TapReport>(report).health.counters.roles.iter().map(|it| it.unfit).sum::<u64>()
+        };
+        self.reports.iter().map(|it| of_ring(it)).sum()
+    }
+
     /// Packets that held several datagrams.
     pub fn joined_by_offload(&self) -> u64 {
         self.reports.iter().map(|report| lock(report).health.counters.joined).sum()
@@ -114,6 +122,7 @@ pub(crate) struct Link {
     heard: (u64, Instant),
     stay_missing: StayMissing,
     warned_of_offload: bool,
+    warned_of_protocol: bool,
 }
 
 impl Link {
@@ -147,6 +156,7 @@ impl Link {
             heard: (0, now.instant),
             stay_missing: StayMissing::default(),
             warned_of_offload: false,
+            warned_of_protocol: false,
         };
         Ok((link, taps))
     }
@@ -317,6 +327,15 @@ impl Link {
         let reports = self.taps.reports.iter();
         let instances = reports.flat_map(|it| Vec::from_iter(lock(it).health.instances.iter()));
         self.report.missing.fetch_add(self.stay_missing.sample(instances, now), Relaxed);
+        if !self.warned_of_protocol && self.taps.unfit() > 0 {
+            self.warned_of_protocol = true;
+            tracing::warn!(
+                "feed {}: some traffic does not fit the protocol {}, so it is kept and not judged; \
+                 check feed.protocol",
+                self.feed.spec,
+                self.feed.protocol
+            );
+        }
         if !self.warned_of_offload && self.taps.joined_by_offload() > 0 {
             self.warned_of_offload = true;
             tracing::warn!(

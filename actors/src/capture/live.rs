@@ -3,7 +3,8 @@
 use std::os::fd::AsFd;
 
 use dz_wire::packet::{Inspection, Ipv4, Udp};
-use dz_wire::{Flaw, Flow, Note, Observer, Reassembler, Source};
+use dz_wire::protocol::Fitness;
+use dz_wire::{Flaw, Flow, Note, Observer, Protocol, Reassembler, Source};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::host::HostWatch;
@@ -34,7 +35,7 @@ impl LiveCapture {
         if !link.is_attached() {
             tap.blind_from(dz_runtime::wall_ns());
         }
-        Ok(Self { link, host, tap, decoder: LiveDecoder::default() })
+        Ok(Self { link, host, tap, decoder: LiveDecoder::new(feed.protocol) })
     }
 
     pub fn health(&self) -> &Health {
@@ -71,14 +72,21 @@ impl Source for LiveCapture {
 }
 
 /// Turns captured packets into datagrams.
-#[derive(Default)]
 pub(crate) struct LiveDecoder {
+    protocol: Protocol,
+    /// By role.
+    fitness: [Fitness; 3],
     fragments: Reassembler,
     /// Declared drops that no datagram has carried yet: by role, then for any role.
     owed: [u64; 4],
 }
 
 impl LiveDecoder {
+    pub fn new(protocol: Protocol) -> Self {
+        let (fitness, fragments, owed) = Default::default();
+        Self { protocol, fitness, fragments, owed }
+    }
+
     #[inline]
     pub fn feeding<'a>(&'a mut self, observer: &'a mut impl Observer) -> impl Sink {
         Observing { decoder: self, observer }
@@ -93,7 +101,7 @@ struct Observing<'a, O> {
 impl<O: Observer> Sink for Observing<'_, O> {
     #[inline]
     fn packet(&mut self, packet: &Captured<'_>) -> Result<(), Full> {
-        let LiveDecoder { fragments, owed } = self.decoder;
+        let LiveDecoder { protocol, fitness, fragments, owed } = self.decoder;
         let (role, recv_ns, stamp_kind) =
             (packet.block.role, packet.block.recv_ns, packet.stamp_kind);
         let mut deliver = |udp: Udp<'_>, inspection| {
@@ -101,14 +109,24 @@ impl<O: Observer> Sink for Observing<'_, O> {
             if inspection == Inspection::BadChecksum {
                 return self.observer.note(&unreadable(Flaw::Corrupt));
             }
-            let mut datagrams = udp.datagrams(inspection == Inspection::OverMtu);
+            let fits = fitness[role as usize].admits(*protocol, &udp);
+            let protocol = if fits { *protocol } else { protocol.unfit() };
+            let mut datagrams = udp.datagrams(protocol, inspection == Inspection::OverMtu);
             for udp in &mut datagrams {
                 let drops_before =
                     [role as usize, 3].map(|at| std::mem::take(&mut owed[at])).iter().sum();
-                self.observer.datagram(&udp.received(recv_ns, stamp_kind, role, drops_before));
+                self.observer.datagram(&udp.received(
+                    recv_ns,
+                    stamp_kind,
+                    role,
+                    protocol,
+                    drops_before,
+                ));
             }
             if datagrams.has_remainder() {
                 self.observer.note(&unreadable(Flaw::Offload));
+            } else if !fits {
+                self.observer.note(&unreadable(Flaw::Unfit));
             }
         };
         match (packet.fragment.map(Ipv4::new), packet.udp) {

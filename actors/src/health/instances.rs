@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use dz_wire::sequence::{Arrival, Tracker};
-use dz_wire::{ChannelInstance, Header, PortRole, SECOND};
+use dz_wire::{ChannelInstance, Envelope, PortRole, SECOND};
 use foldhash::HashMap;
 
 use super::Histogram;
@@ -42,11 +42,11 @@ pub struct EraHealth {
 }
 
 impl EraHealth {
-    fn beginning(header: Header<'_>, began_ns: u64) -> Self {
+    fn beginning(first: &Envelope) -> Self {
         Self {
-            reset_count: header.reset_count(),
-            first: header.sequence(),
-            began_ns,
+            reset_count: first.session as u8,
+            first: first.seq,
+            began_ns: first.recv_ns,
             outstanding: 0,
         }
     }
@@ -123,25 +123,19 @@ impl Instances {
     }
 
     #[inline(always)]
-    pub(super) fn observe(
-        &mut self,
-        instance: ChannelInstance,
-        role: PortRole,
-        header: Header<'_>,
-        recv_ns: u64,
-        heartbeat: bool,
-    ) {
+    pub(super) fn observe(&mut self, envelope: &Envelope, heartbeat: bool) {
+        let (instance, Envelope { role, recv_ns, .. }) = (envelope.instance(), *envelope);
         let mut opened = false;
         if self.entries.get(self.latest).is_none_or(|entry| entry.instance != instance) {
             let known = self.index.get(&instance).copied();
             opened = known.is_none();
-            let Some(at) = known.or_else(|| self.open(instance, role, header, recv_ns)) else {
+            let Some(at) = known.or_else(|| self.open(*envelope)) else {
                 return self.refused += 1;
             };
             self.latest = at;
         }
         let Entry { tracker, health, .. } = &mut self.entries[self.latest];
-        match if opened { Arrival::InOrder } else { tracker.track(header) } {
+        match if opened { Arrival::InOrder } else { tracker.track(envelope) } {
             Arrival::InOrder => {}
             Arrival::Gap { missing } => {
                 (health.gaps, health.missing) = (health.gaps + 1, health.missing + missing);
@@ -150,15 +144,18 @@ impl Instances {
             Arrival::Duplicate => health.duplicates += 1,
             Arrival::Reordered => {
                 health.reordered += 1;
-                let fills = u64::from(header.sequence() > health.era.first);
+                let fills = if tracker.number(envelope) > health.era.first {
+                    envelope.count.into()
+                } else {
+                    0
+                };
                 health.era.outstanding = health.era.outstanding.saturating_sub(fills);
             }
             Arrival::Backward => health.backward += 1,
             Arrival::ForwardJump => health.forward_jumps += 1,
             arrival @ (Arrival::Reset | Arrival::Restart) => {
                 health.resets += u64::from(arrival == Arrival::Reset);
-                (health.eras, health.era) =
-                    (health.eras + 1, EraHealth::beginning(header, recv_ns));
+                (health.eras, health.era) = (health.eras + 1, EraHealth::beginning(envelope));
             }
         }
         health.latest_ns = recv_ns;
@@ -173,13 +170,8 @@ impl Instances {
     }
 
     #[cold]
-    fn open(
-        &mut self,
-        instance: ChannelInstance,
-        role: PortRole,
-        header: Header<'_>,
-        now_ns: u64,
-    ) -> Option<usize> {
+    fn open(&mut self, first: Envelope) -> Option<usize> {
+        let (instance, Envelope { role, recv_ns: now_ns, .. }) = (first.instance(), first);
         let channels = &self.expected_channel_ids;
         let declared = self.expected_sources.contains(&instance.source_addr)
             && (channels.is_empty() || channels.contains(&instance.channel_id));
@@ -188,14 +180,14 @@ impl Instances {
             self.evict(victim);
         }
         let mut health = self.resting.remove(&instance).unwrap_or((role, Default::default())).1;
-        (health.eras, health.era) = (health.eras + 1, EraHealth::beginning(header, now_ns));
+        (health.eras, health.era) = (health.eras + 1, EraHealth::beginning(&first));
         self.opened += 1;
         self.index.insert(instance, self.entries.len());
         self.entries.push(Entry {
             instance,
             role,
             declared,
-            tracker: Tracker::new(header),
+            tracker: Tracker::new(&first),
             health,
         });
         Some(self.entries.len() - 1)
@@ -244,23 +236,34 @@ impl Entry {
 }
 
 #[cfg(test)]
-mod tests {
-    use dz_wire::HeaderFields;
+pub(super) mod tests {
+    use std::net::SocketAddrV4;
+
+    use dz_wire::Protocol;
 
     use super::*;
 
     const DECLARED: u32 = 1_000_000;
 
+    /// Number 0 of channel 0.
+    pub fn envelope(source: Ipv4Addr, dst_port: u16, recv_ns: u64) -> Envelope {
+        Envelope {
+            source: SocketAddrV4::new(source, 1),
+            destination: SocketAddrV4::new(Ipv4Addr::LOCALHOST, dst_port),
+            channel_id: 0,
+            role: PortRole::Mktdata,
+            protocol: Protocol::DOUBLEZERO,
+            feed: None,
+            session: 0,
+            seq: 0,
+            count: 1,
+            send_ns: Some(0),
+            recv_ns,
+        }
+    }
+
     fn arrive(table: &mut Instances, source: u32, seconds: u64) {
-        let instance = ChannelInstance { source_addr: source.into(), channel_id: 0, dst_port: 1 };
-        let header = HeaderFields::default().encode();
-        table.observe(
-            instance,
-            PortRole::Mktdata,
-            Header::new(&header).unwrap(),
-            seconds * SECOND,
-            false,
-        );
+        table.observe(&envelope(source.into(), 1, seconds * SECOND), false);
     }
 
     #[test]

@@ -102,9 +102,10 @@ impl StayMissing {
 
 #[cfg(test)]
 mod tests {
-    use dz_wire::{Header, HeaderFields};
+    use dz_wire::Envelope;
 
     use super::super::Instances;
+    use super::super::instances::tests::envelope;
     use super::*;
     use crate::FeedSettings;
 
@@ -124,10 +125,11 @@ mod tests {
         let (mut counter, start, mut total) = (StayMissing::default(), Instant::now(), 0);
         for at in 0..3000 {
             if let Some(Sent { ring, port: dst_port, sequence, reset_count }) = nth(at) {
-                let header = HeaderFields { sequence, reset_count, ..Default::default() }.encode();
-                let instance = ChannelInstance { source_addr: feed.group, channel_id: 0, dst_port };
-                let header = Header::new(&header).unwrap();
-                rings[ring].observe(instance, PortRole::Mktdata, header, at + 1, false);
+                let first = envelope(feed.group, dst_port, at + 1);
+                rings[ring].observe(
+                    &Envelope { seq: sequence, session: reset_count.into(), ..first },
+                    false,
+                );
             }
             if at % 100 == 99 {
                 let instances = rings.iter().flat_map(Instances::iter);

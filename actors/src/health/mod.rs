@@ -1,4 +1,4 @@
-//! What the 24-byte header says about a feed's health, in plain counters owned by one thread.
+//! What the sequence header says about a feed's health, in plain counters owned by one thread.
 
 mod histogram;
 mod instances;
@@ -7,9 +7,8 @@ mod missing;
 use std::net::Ipv4Addr;
 
 use dz_wire::packet::Udp;
-use dz_wire::{
-    Cause, ChannelInstance, DATAGRAM_CAP, HEADER_LEN, Header, PortRole, SECOND, StampKind,
-};
+use dz_wire::protocol::Fitness;
+use dz_wire::{Cause, DATAGRAM_CAP, HEADER_LEN, PortRole, Protocol, SECOND, StampKind};
 
 use crate::FeedSettings;
 pub use histogram::Histogram;
@@ -26,6 +25,9 @@ pub struct Health {
     pub counters: Counters,
     pub instances: Instances,
     expected_sources: Vec<Ipv4Addr>,
+    protocol: Protocol,
+    /// By role.
+    fitness: [Fitness; 3],
 }
 
 #[derive(Clone, Debug)]
@@ -56,6 +58,8 @@ pub struct RoleCounters {
     pub corrupt: u64,
     pub fallback_stamps: u64,
     pub short: u64,
+    /// Not of the feed's protocol.
+    pub unfit: u64,
     pub declared_over_cap: u64,
     pub declared_under_header: u64,
     pub declared_exceeds_received: u64,
@@ -106,6 +110,7 @@ impl Health {
             corrupt: 0,
             fallback_stamps: 0,
             short: 0,
+            unfit: 0,
             declared_over_cap: 0,
             declared_under_header: 0,
             declared_exceeds_received: 0,
@@ -132,7 +137,13 @@ impl Health {
             counters,
             instances: Instances::new(feed),
             expected_sources: feed.expected_sources.clone(),
+            protocol: feed.protocol,
+            fitness: Default::default(),
         }
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
     }
 
     #[inline(always)]
@@ -150,28 +161,34 @@ impl Health {
         if !self.expected_sources.is_empty() && !self.expected_sources.contains(&source_addr) {
             feed.unexpected_source += 1;
         }
-        let Some(header) = Header::new(udp.payload) else { return counters.short += 1 };
-
-        let (declared, received) = (header.declared_len(), udp.wire_len as usize);
-        if declared != received || declared > DATAGRAM_CAP {
-            counters.declared_over_cap += u64::from(declared > DATAGRAM_CAP);
-            counters.declared_under_header += u64::from(declared < HEADER_LEN);
-            counters.declared_exceeds_received += u64::from(declared > received);
-            counters.declared_below_received += u64::from(declared < received);
+        if !self.fitness[role as usize].admits(self.protocol, udp) {
+            return counters.unfit += 1;
         }
-        match recv_ns.checked_sub(header.send_ns()) {
+        let datagram = udp.received(recv_ns, stamp_kind, role, self.protocol, 0);
+        let Some(envelope) = datagram.envelope() else {
+            return counters.short += u64::from(self.protocol.is_doublezero());
+        };
+        match envelope.send_ns.map(|send_ns| recv_ns.checked_sub(send_ns)) {
+            None => {}
             _ if fallback => counters.latency_of_fallback += 1,
-            Some(latency @ ..=LATENCY_MAX_NS) => counters.latency.record(latency),
-            Some(_) => counters.latency_implausible += 1,
-            None => counters.latency_negative += 1,
+            Some(Some(latency @ ..=LATENCY_MAX_NS)) => counters.latency.record(latency),
+            Some(Some(_)) => counters.latency_implausible += 1,
+            Some(None) => counters.latency_negative += 1,
         }
-        feed.magics.add(header.magic(), 1);
-        feed.schema_versions.add(header.schema_version().into(), 1);
-
-        let (channel_id, dst_port) = (header.channel_id(), udp.dst.port());
-        let heartbeat = header.message_count() == 1 && udp.wire_len == HEARTBEAT_LEN;
-        let instance = ChannelInstance { source_addr, channel_id, dst_port };
-        self.instances.observe(instance, role, header, recv_ns, heartbeat);
+        let mut heartbeat = envelope.count == 0;
+        if let Some(header) = datagram.header() {
+            let (declared, received) = (header.declared_len(), udp.wire_len as usize);
+            if declared != received || declared > DATAGRAM_CAP {
+                counters.declared_over_cap += u64::from(declared > DATAGRAM_CAP);
+                counters.declared_under_header += u64::from(declared < HEADER_LEN);
+                counters.declared_exceeds_received += u64::from(declared > received);
+                counters.declared_below_received += u64::from(declared < received);
+            }
+            feed.magics.add(header.magic(), 1);
+            feed.schema_versions.add(header.schema_version().into(), 1);
+            heartbeat = header.message_count() == 1 && udp.wire_len == HEARTBEAT_LEN;
+        }
+        self.instances.observe(&envelope, heartbeat);
     }
 
     pub(crate) fn count_drops(&mut self, cause: Cause, role: Option<PortRole>, count: u64) {

@@ -184,6 +184,7 @@ fn port_role(out: &mut Exposition, labels: &Labels, it: &RoleCounters, writer_dr
         (stamps, "kind", "kernel_software", it.datagrams - it.fallback_stamps),
         (stamps, "kind", "application_fallback", it.fallback_stamps),
         (unreadable, "reason", "short_header", it.short),
+        (unreadable, "reason", "wrong_protocol", it.unfit),
         (violations, "kind", "over_cap", it.declared_over_cap),
         (violations, "kind", "under_header", it.declared_under_header),
         (mismatches, "kind", "declared_exceeds_received", it.declared_exceeds_received),

@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use dz_runtime::{Inbox, Mailbox, mailbox};
-use dz_wire::{Datagram, Note, Observer};
+use dz_wire::{Datagram, Note, Observer, Protocol};
 
 use crate::capture::{Captured, Drained, Full, LINGER, LiveDecoder, Now, Output, Sink};
 
@@ -65,11 +65,11 @@ pub(crate) struct BatchWriter {
 }
 
 /// With room for about `datagrams` in between.
-pub(crate) fn batches(datagrams: usize) -> (BatchWriter, Batches) {
+pub(crate) fn batches(datagrams: usize, protocol: Protocol) -> (BatchWriter, Batches) {
     let items_max = (datagrams / 8).clamp(1, ITEMS_MAX);
     let count = datagrams.div_ceil(items_max);
     let ((full, to_derive), (to_reuse, spent)) = (mailbox(count), mailbox(count + 2));
-    let ((batch, decoder), now) = (Default::default(), Now::read());
+    let (batch, decoder, now) = (Batch::default(), LiveDecoder::new(protocol), Now::read());
     (
         BatchWriter { full, spent, batch, items_max, decoder, now, sent_at: now.instant },
         Batches { full: to_derive, spent: to_reuse },
@@ -149,7 +149,7 @@ mod tests {
 
     #[test]
     fn a_full_mailbox_keeps_the_batch_and_spent_ones_are_used_again() {
-        let (mut writer, batches) = batches(16);
+        let (mut writer, batches) = batches(16, Protocol::DOUBLEZERO);
         let (mut publisher, mut buffers) =
             (Publisher::new(Plan::new(1000)), std::collections::HashSet::new());
         let mut fill = |writer: &mut BatchWriter| {

@@ -163,7 +163,7 @@ impl Windows {
     }
 
     fn window(&mut self, deriver: &mut Deriver, start_ns: u64, context: &Context) {
-        let ObjectHeader { identity, feed, framing, roles_joined, watches_host } = &self.header;
+        let ObjectHeader { identity, feed, framing, roles_joined, watches_host, .. } = &self.header;
         let id = SegmentId { run_id: self.run.to_string(), segment_seq: self.number };
         let object_key = format!("live/{}/{start_ns}-{}", key_prefix(feed, identity), self.number);
         self.number += 1;

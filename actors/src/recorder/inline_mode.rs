@@ -50,9 +50,10 @@ impl Recorder {
             (claimed, joined),
             (run, Store::Inline(feeds.clone())),
             |recorder, assignments| {
-                let (mut writers, inputs): (Vec<_>, Vec<_>) = feeds
+                let (mut writers, inputs): (Vec<_>, Vec<_>) = settings
+                    .feeds
                     .iter()
-                    .map(|_| batches(inline.ring_datagrams))
+                    .map(|it| batches(inline.ring_datagrams, it.protocol))
                     .map(|(it, input)| (Some(it), input))
                     .unzip();
                 for (spec, Assignment { mut taps, places }) in assignments {

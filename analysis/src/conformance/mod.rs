@@ -143,6 +143,7 @@ impl Judge {
                 src,
                 dst,
                 role,
+                protocol: dz_wire::Protocol::DOUBLEZERO,
                 ttl,
                 payload,
                 wire_len,
@@ -221,6 +222,9 @@ fn describe(channel: &Channel, found: [BTreeMap<Rule, Finding>; 3]) -> Vec<Insta
 impl Observer for Judge {
     #[inline]
     fn datagram(&mut self, datagram: &Datagram<'_>) {
+        if !datagram.protocol.is_meant_as_doublezero() {
+            return;
+        }
         let channel_id = Header::new(datagram.payload).map_or(0, Header::channel_id);
         let key = (*datagram.src.ip(), datagram.dst, channel_id, datagram.role);
         if self.latest.is_none_or(|(latest, _)| latest != key) {

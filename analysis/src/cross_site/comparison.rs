@@ -64,7 +64,7 @@ impl<'a> Comparison<'a> {
 
     /// Takes runs that `vantage` holds.
     pub fn add_held(&mut self, vantage: usize, series: Series, runs: impl Iterator<Item = Extent>) {
-        self.add(series, runs, |seqs| Witness { vantage, held: true, seqs });
+        self.add_on_each_line(vantage, true, series, runs);
     }
 
     /// A second recorder at one site is no proof that a number was never sent.
@@ -79,7 +79,55 @@ impl<'a> Comparison<'a> {
         series: Series,
         gaps: impl Iterator<Item = Extent>,
     ) {
-        self.add(series, gaps, |seqs| Witness { vantage, held: false, seqs });
+        self.add_on_each_line(vantage, false, series, gaps);
+    }
+
+    /// What is said of one line's numbers is said of the other lines' too.
+    #[inline]
+    fn add_on_each_line(
+        &mut self,
+        vantage: usize,
+        held: bool,
+        series: Series,
+        rows: impl Iterator<Item = Extent>,
+    ) {
+        let ((instance, group, reset_count), lines) = (series, &self.sites.lines);
+        let says = |is_other_line| move |seqs| Witness { vantage, held, is_other_line, seqs };
+        if lines.is_empty() {
+            return self.add(series, rows, says(false));
+        }
+        let rows: Vec<_> = rows.collect();
+        self.add(series, rows.iter().copied(), says(false));
+        for (instance, group) in lines.others_of((instance, group)) {
+            self.add((instance, group, reset_count), rows.iter().copied(), says(true));
+        }
+    }
+
+    /// Takes gaps of this vantage's, whose numbers count as missing on their own line if they are
+    /// missing on a later one too. See [`Self::unarbitrated`].
+    pub fn add_counted(&mut self, series: Series, gaps: &[Extent]) {
+        let ((instance, group, reset_count), vantage) = (series, self.vantage);
+        for later in
+            self.sites.lines.others_of((instance, group)).filter(|it| *it > (instance, group))
+        {
+            let says = |seqs| Witness { vantage, held: false, is_other_line: true, seqs };
+            self.add((later.0, later.1, reset_count), gaps.iter().copied(), says);
+        }
+    }
+
+    /// How many of the `index`th gap's numbers no other line holds or has counted. Give it only this
+    /// vantage's rows.
+    pub fn unarbitrated(&self, index: usize) -> u64 {
+        let (gap, witnesses) = (&self.gaps[index], self.witnesses[index].others.iter());
+        let mut covered: Vec<_> =
+            witnesses.filter(|it| it.is_other_line).map(|it| it.seqs).collect();
+        covered.sort_unstable();
+        let (mut next, mut left) = (gap.missing_from, 0);
+        for (from, to) in covered {
+            left += from.saturating_sub(next);
+            next = next.max(to.min(gap.missing_to) + 1);
+        }
+        left + (gap.missing_to + 1 - next)
     }
 
     #[inline]
@@ -107,7 +155,7 @@ impl<'a> Comparison<'a> {
                     continue;
                 }
                 let (witness, all) = (says(seqs), &mut self.witnesses[*index]);
-                let covers = seqs.0 <= gap.seqs.0 && gap.seqs.1 <= seqs.1;
+                let covers = seqs.0 <= gap.seqs.0 && gap.seqs.1 <= seqs.1 && !witness.is_other_line;
                 match bit(witness.vantage) {
                     bit @ 1.. if covers && witness.held => all.hold_all |= bit,
                     bit @ 1.. if covers => all.miss_all |= bit,
@@ -151,7 +199,12 @@ impl<'a> Comparison<'a> {
         let mut witnesses = others.clone();
         for (all, held) in [(hold_all, true), (miss_all, false)] {
             let vantages = (0..names.len()).filter(|it| all & bit(*it) != 0);
-            witnesses.extend(vantages.map(|vantage| Witness { vantage, held, seqs }));
+            witnesses.extend(vantages.map(|vantage| Witness {
+                vantage,
+                held,
+                is_other_line: false,
+                seqs,
+            }));
         }
         let expected = self.sites.others(self.vantage, occasion(gap));
         let mut pieces = split(names, (self.vantage, gap), &witnesses, &expected);

@@ -129,6 +129,12 @@ impl Reach {
         Self { earliest_ns: earliest_ns.unwrap_or(u64::MAX), buckets }
     }
 
+    /// The same, but meeting the rows of any series, since another line's hash to another bucket.
+    pub fn of_any_series(&self) -> Self {
+        let all = self.buckets.iter().flatten().copied().reduce(Extent::with);
+        Self { buckets: [all; REACH_BUCKETS], ..*self }
+    }
+
     pub fn meets(&self, other: &Self) -> bool {
         let mut pairs = self.buckets.iter().zip(&other.buckets).filter_map(|(a, b)| a.zip(*b));
         pairs.any(|(a, b)| overlap(a.seqs, b.seqs, 0) && a.times.meets(b.times))

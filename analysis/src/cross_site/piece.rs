@@ -15,7 +15,7 @@ pub struct Piece<'a> {
     pub missing_from: u64,
     pub missing_to: u64,
     pub reason: Reason,
-    /// The other vantages that hold any of it.
+    /// The other vantages that hold any of it, and its own if another line there does.
     pub seen_at: Vec<usize>,
     /// The other sites that prove that they missed any of it.
     pub absent: Vec<Arc<str>>,
@@ -34,6 +34,8 @@ impl Piece<'_> {
 pub(super) struct Witness {
     pub vantage: usize,
     pub held: bool,
+    /// It speaks of another line than the gap's.
+    pub is_other_line: bool,
     pub seqs: (u64, u64),
 }
 
@@ -85,13 +87,14 @@ pub(super) fn split<'a>(
             }
         }
         let missing_to = edges.peek().map_or(gap.missing_to, |(seq, ..)| seq - 1);
-        let holders = || active.iter().filter(|it| it.held).map(|it| it.vantage);
+        let is_own = |it: &Witness| it.vantage == vantage && !it.is_other_line;
+        let holders = || active.iter().filter(|it| it.held && !is_own(it)).map(|it| it.vantage);
         let has_spoken =
             |site: &&Arc<str>| active.iter().any(|it| is_same_site(&sites[it.vantage], site));
         let withholding = other_sites.iter().copied().filter(|site| !has_spoken(site));
         let reason = Testimony {
-            is_held_here: holders().any(|holder| holder == vantage),
-            is_held_elsewhere: holders().any(|holder| holder != vantage),
+            is_held_here: active.iter().any(|it| it.held && is_own(it)),
+            is_held_elsewhere: holders().next().is_some(),
             is_withheld: withholding.clone().next().is_some(),
             has_witness: !active.is_empty(),
         }
@@ -111,7 +114,7 @@ pub(super) fn split<'a>(
         }
         let piece = pieces.last_mut().expect("just pushed");
         piece.missing_to = missing_to;
-        merge(&mut piece.seen_at, holders().filter(|holder| *holder != vantage));
+        merge(&mut piece.seen_at, holders());
         merge(
             &mut piece.absent,
             active.iter().filter(|it| !it.held).map(|it| sites[it.vantage].clone()),

@@ -7,6 +7,7 @@ use dz_schemas::GapRow;
 use dz_wire::{ChannelInstance, SECOND};
 use foldhash::HashMap;
 
+use crate::lines::Lines;
 use crate::overruns::Rivals;
 
 const DAY_NS: u64 = 86_400 * SECOND;
@@ -30,6 +31,7 @@ pub struct Sites {
     days: HashMap<(ChannelInstance, Ipv4Addr), Vec<(usize, u64)>>,
     /// Set it once every gap is known.
     pub rivals: Rivals,
+    pub lines: Lines,
 }
 
 impl Sites {

@@ -49,7 +49,7 @@ struct Missing<'a> {
 }
 
 pub(super) struct Silence<'a> {
-    vantage: usize,
+    pub vantage: usize,
     env: &'a str,
     port: &'a Port,
     listen: Listen,
@@ -105,8 +105,7 @@ impl<'a> Silence<'a> {
         let slack_ns = Nanos::from(CLOCK_SLACK_NS);
         // Two environments may use one group, each with publishers of its own.
         let is_due_here = self.before.or(self.after).is_some() || env.is_empty() || env == self.env;
-        if holder != self.vantage
-            && is_due_here
+        if is_due_here
             && first.send_ns > 0
             && (from_ns <= last.send_ns && first.send_ns <= to_ns)
             && self.listen.from_ns - slack_ns <= last.recv_ns

@@ -4,7 +4,7 @@ use std::cmp::{Ordering, Reverse};
 use std::collections::{BinaryHeap, VecDeque};
 use std::hash::BuildHasher;
 
-use dz_wire::{ChannelInstance, Datagram};
+use dz_wire::{ChannelInstance, Datagram, Envelope};
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
 
@@ -26,7 +26,9 @@ struct Key {
     stream: Stream,
     seq: u64,
     send_ns: u64,
-    reset_count: u8,
+    session: u64,
+    /// A heartbeat can have the number of the datagram after it.
+    count: u32,
 }
 
 /// One lane's copy of a datagram. `T` is the caller's handle on its bytes.
@@ -114,13 +116,21 @@ impl<T> Merger<T> {
     pub fn offer(&mut self, rank: u64, datagram: &Datagram<'_>, copy: Copy<T>) {
         let Datagram { src, dst, payload, recv_ns, .. } = *datagram;
         let (digest, lane) = (self.hasher.hash_one(payload), copy.lane);
-        // What is too short for a header is known only by its bytes.
-        let (channel_id, seq, send_ns, reset_count) = match datagram.sequenced() {
-            Some((_, it)) => (it.channel_id(), it.sequence(), it.send_ns(), it.reset_count()),
-            None => (0, digest, 0, 0),
+        // What has no number is known only by its bytes.
+        let key = match datagram.envelope() {
+            Some(it @ Envelope { seq, session, count, .. }) => Key {
+                stream: (it.instance(), *dst.ip()),
+                seq,
+                send_ns: it.send_ns.unwrap_or(0),
+                session,
+                count,
+            },
+            None => {
+                let instance =
+                    ChannelInstance { source_addr: *src.ip(), channel_id: 0, dst_port: dst.port() };
+                Key { stream: (instance, *dst.ip()), seq: digest, send_ns: 0, session: 0, count: 0 }
+            }
         };
-        let instance = ChannelInstance { source_addr: *src.ip(), channel_id, dst_port: dst.port() };
-        let key = Key { stream: (instance, *dst.ip()), seq, send_ns, reset_count };
         let version = Version {
             digest: (payload.len() >= datagram.wire_len as usize).then_some(digest),
             lanes: 1 << (lane % 64),
@@ -132,7 +142,7 @@ impl<T> Merger<T> {
             Some(id) => self.join(rank, id, version),
             None => {
                 self.entries.push_back(Entry { key, first: version, others: Vec::new() });
-                self.newest_send_ns = self.newest_send_ns.max(send_ns);
+                self.newest_send_ns = self.newest_send_ns.max(key.send_ns);
                 self.holdings[lane].held += 1;
                 self.holdings[lane].alone += 1;
                 self.wait(rank, self.next_id() - 1);
@@ -182,8 +192,7 @@ impl<T> Merger<T> {
         let burst = self.orderly.iter().enumerate().rev().take(BURST_MAX);
         let burst =
             burst.take_while(|(_, it)| it.0 == rank).filter_map(|(at, it)| Some((at, key(it.1)?)));
-        let own =
-            burst.filter(|(_, it)| (it.stream, it.reset_count) == (new.stream, new.reset_count));
+        let own = burst.filter(|(_, it)| (it.stream, it.session) == (new.stream, new.session));
         own.take_while(|(_, it)| it.seq > new.seq).last().map_or(self.orderly.len(), |(at, _)| at)
     }
 

@@ -1,5 +1,6 @@
 //! The folds that settle an incident: rates, latency, silences, races, merging and looping.
 
+mod arbitration;
 mod distribution;
 mod merge;
 mod race;
@@ -9,6 +10,7 @@ mod send_clock;
 mod sightings;
 mod traffic;
 
+pub use arbitration::{Arbiter, NumberOrder};
 pub use distribution::Distribution;
 pub use merge::{Copy, Difference, Holding, Merger};
 pub use race::{Arrival, RACE_NS, Race, Standing};

@@ -1,6 +1,6 @@
 //! Which recording received each datagram first, and by how much.
 
-use dz_wire::{Datagram, SECOND};
+use dz_wire::{Envelope, SECOND};
 use foldhash::HashMap;
 
 use super::{Distribution, Stream};
@@ -13,18 +13,19 @@ const SLOTS_MAX: usize = 1 << 22;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival {
-    stream: Stream,
+    pub stream: Stream,
     seq: u64,
     send_ns: u64,
     pub recv_ns: u64,
 }
 
 impl Arrival {
+    /// `None` for a heartbeat that takes no number, since many are alike.
     #[inline]
-    pub fn of(datagram: &Datagram<'_>) -> Option<Self> {
-        let (instance, header) = datagram.sequenced()?;
-        let (stream, recv_ns) = ((instance, *datagram.dst.ip()), datagram.recv_ns);
-        Some(Self { stream, seq: header.sequence(), send_ns: header.send_ns(), recv_ns })
+    pub fn of(envelope: &Envelope) -> Option<Self> {
+        let Envelope { destination, seq, count, send_ns, recv_ns, .. } = *envelope;
+        let stream = (envelope.instance(), *destination.ip());
+        (count > 0).then_some(Self { stream, seq, send_ns: send_ns.unwrap_or(0), recv_ns })
     }
 }
 

@@ -1,9 +1,11 @@
 //! Renumbers a capture that is sent again and again, so that it reads as one unbroken feed.
 
 use std::net::Ipv4Addr;
+use std::ops::Range;
 
 use dz_sequence::Engine;
-use dz_wire::{Datagram, Envelope, HEADER_LEN, Header, HeaderFields};
+use dz_wire::sequence::unwrapped;
+use dz_wire::{Datagram, Envelope, HEADER_LEN, HeaderFields};
 use foldhash::{HashMap, HashSet};
 
 use super::Stream;
@@ -41,6 +43,8 @@ pub struct Renumbering {
     shared: HashSet<Channel>,
     channels: HashMap<Channel, Ends>,
     ports: HashMap<Stream, Ends>,
+    /// The numbers of each stream that is not DoubleZero's.
+    spans: HashMap<Stream, Range<u64>>,
 }
 
 fn channel((instance, group): Stream) -> Channel {
@@ -49,7 +53,15 @@ fn channel((instance, group): Stream) -> Channel {
 
 impl Renumbering {
     pub fn learn(&mut self, datagram: &Datagram<'_>) {
-        let Some((instance, header)) = datagram.sequenced() else { return };
+        let Some((instance, header)) = datagram.sequenced() else {
+            let Some(envelope) = datagram.envelope() else { return };
+            let (first, mask) = (envelope.seq, envelope.protocol.number_mask());
+            let span =
+                self.spans.entry((envelope.instance(), *datagram.dst.ip())).or_insert(first..first);
+            let seq = unwrapped(envelope.seq, mask, span.end);
+            *span = span.start.min(seq)..span.end.max(seq.saturating_add(envelope.count.into()));
+            return;
+        };
         let (stream, at) =
             ((instance, *datagram.dst.ip()), (header.reset_count(), header.sequence()));
         let new = Ends { first: at, last: at, last_send_ns: 0 };
@@ -63,14 +75,31 @@ impl Renumbering {
         }
     }
 
-    /// The header for the `pass`th sending after the first, which is `later_ns` after it.
+    /// Rewrites `payload`, which is the datagram's, for the `pass`th sending after the first, which is
+    /// `later_ns` after it.
     #[inline]
-    pub fn header(
+    pub fn apply(&self, datagram: &Datagram<'_>, payload: &mut [u8], (pass, later_ns): (u64, u64)) {
+        if let Some(header) = self.header(datagram, pass, later_ns) {
+            payload[..HEADER_LEN].copy_from_slice(&header);
+        } else if let Some(envelope) = datagram.envelope()
+            && let Some(span) = self.spans.get(&(envelope.instance(), *datagram.dst.ip()))
+        {
+            datagram.protocol.advance(
+                payload,
+                (span.end - span.start).wrapping_mul(pass),
+                later_ns,
+            );
+        }
+    }
+
+    #[inline]
+    fn header(
         &self,
         datagram: &Datagram<'_>,
-        (pass, later_ns): (u64, u64),
+        pass: u64,
+        later_ns: u64,
     ) -> Option<[u8; HEADER_LEN]> {
-        let (instance, header): (_, Header<'_>) = datagram.sequenced()?;
+        let (instance, header) = datagram.sequenced()?;
         let stream = (instance, *datagram.dst.ip());
         let whole = self.channels.get(&channel(stream))?;
         let own =

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use dz_wire::{Datagram, Header, PortRole, SECOND};
+use dz_wire::{Datagram, Envelope, PortRole, SECOND};
 use foldhash::HashMap;
 
 use super::{Distribution, Stream};
@@ -107,7 +107,7 @@ pub struct Presence {
     pub role: PortRole,
     pub first_ns: u64,
     pub last_ns: u64,
-    last_seq: u64,
+    next_seq: u64,
     /// The length and start of the longest waits for the next number, longest first.
     pauses: [(u64, u64); PAUSES_KEPT],
     source: usize,
@@ -151,7 +151,7 @@ pub struct Traffic {
 
 impl Traffic {
     #[inline(always)]
-    pub fn take(&mut self, datagram: &Datagram<'_>) {
+    pub fn take(&mut self, datagram: &Datagram<'_>, envelope: Option<&Envelope>) {
         let recv_ns = datagram.recv_ns;
         if recv_ns.wrapping_sub(self.millisecond.0) >= MILLISECOND {
             self.roll(recv_ns);
@@ -159,25 +159,25 @@ impl Traffic {
         self.millisecond.1.datagrams += 1;
         self.millisecond.1.bytes += u64::from(datagram.wire_len);
 
-        let Some((instance, header)) = datagram.sequenced() else { return };
-        let stream = (instance, *datagram.dst.ip());
+        let Some(envelope) = envelope else { return };
+        let stream = (envelope.instance(), *datagram.dst.ip());
         if self.instances.get(self.latest).is_none_or(|it| it.stream != stream) {
             let known = self.index.get(&stream).copied();
-            let Some(index) = known.or_else(|| self.add(stream, datagram, header)) else { return };
+            let Some(index) = known.or_else(|| self.add(stream, *envelope)) else { return };
             self.latest = index;
         }
         let presence = &mut self.instances[self.latest];
         let pause_ns = recv_ns.saturating_sub(presence.last_ns);
         let shortest = &mut presence.pauses[PAUSES_KEPT - 1];
-        if pause_ns > shortest.0 && header.sequence() <= presence.last_seq.saturating_add(1) {
+        if pause_ns > shortest.0 && envelope.seq <= presence.next_seq {
             *shortest = (pause_ns, presence.last_ns);
             presence.pauses.sort_unstable_by(|a, b| b.cmp(a));
         }
-        (presence.last_ns, presence.last_seq) = (recv_ns, header.sequence());
+        (presence.last_ns, presence.next_seq) = (recv_ns, envelope.end());
 
-        if header.send_ns() != 0 {
+        if let Some(send_ns @ 1..) = envelope.send_ns {
             let (latency_ns, cell) =
-                (recv_ns.wrapping_sub(header.send_ns()) as i64, &mut self.millisecond.1);
+                (recv_ns.wrapping_sub(send_ns) as i64, &mut self.millisecond.1);
             self.latency[presence.source].1.record(latency_ns);
             cell.timed += 1;
             cell.latency_sum_ns += i128::from(latency_ns);
@@ -202,7 +202,7 @@ impl Traffic {
     }
 
     #[cold]
-    fn add(&mut self, stream: Stream, first: &Datagram<'_>, header: Header<'_>) -> Option<usize> {
+    fn add(&mut self, stream: Stream, first: Envelope) -> Option<usize> {
         if self.instances.len() == INSTANCES_MAX {
             return None;
         }
@@ -219,7 +219,7 @@ impl Traffic {
             role: first.role,
             first_ns: first.recv_ns,
             last_ns: first.recv_ns,
-            last_seq: header.sequence(),
+            next_seq: first.end(),
             pauses: Default::default(),
             source,
         });

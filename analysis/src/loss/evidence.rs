@@ -30,6 +30,7 @@ pub(super) enum Kind {
     Incomplete,
     Corrupt,
     Offload,
+    Unfit,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -69,7 +70,11 @@ impl Evidence {
             Note::Opens { key, .. } => self.open.push((key, slot)),
             Note::Watched { watch, .. } => self.host.watched(watch),
             Note::Unreadable { flaw, .. } => {
-                let kind = if flaw == Flaw::Corrupt { Kind::Corrupt } else { Kind::Offload };
+                let kind = match flaw {
+                    Flaw::Corrupt => Kind::Corrupt,
+                    Flaw::Offload => Kind::Offload,
+                    Flaw::Unfit => Kind::Unfit,
+                };
                 self.add(kind, (slot, slot), 0, None);
             }
             Note::Loss { loss, .. } if loss.cause.is_polled() => self.host.loss(&loss),
@@ -171,7 +176,7 @@ fn own_ruling(
     covered: bool,
     reach: u64,
 ) -> Ruling {
-    let (mut admitted, mut touched) = (0_u64, [false; 6]);
+    let (mut admitted, mut touched) = (0_u64, [false; 7]);
     for (_, span) in spans.touching(claim) {
         admitted = admitted.saturating_add(span.count);
         touched[span.kind as usize] = true;
@@ -189,6 +194,7 @@ fn own_ruling(
     };
     let is_near = |kind| within(reach.max(BLIND_REACH)).any(|(_, span)| span.kind == kind);
     let (is_corrupt, is_joined) = (is_near(Kind::Corrupt), is_near(Kind::Offload));
+    let is_unfit = is_near(Kind::Unfit);
     let reason = if touched[Kind::Blind as usize] {
         Reason::Blind
     } else if covered {
@@ -199,6 +205,8 @@ fn own_ruling(
         Reason::Offload
     } else if is_corrupt {
         Reason::CorruptDatagram
+    } else if is_unfit {
+        Reason::UncertainSeries
     } else if touched[Kind::Incomplete as usize] {
         Reason::IncompleteCapture
     } else if touched[Kind::Doubt as usize] || could_hide() {
@@ -210,6 +218,9 @@ fn own_ruling(
     let mut ruling = Ruling { reason, admitted, interface_drops, spare_overruns, host_evidence };
     if is_joined {
         ruling.add_evidence("offload joined datagrams", 0);
+    }
+    if is_unfit {
+        ruling.add_evidence("a datagram here does not fit the protocol", 0);
     }
     if is_corrupt {
         ruling.add_evidence("bad UDP checksum", 0);

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use dz_schemas::{GapRow, ListeningRow, Reason, Time, Verdict};
-use dz_sequence::{Engine, GAP_OPEN_NS, Placements, Taken};
-use dz_wire::{Cause, Datagram, Ending, Envelope, Header, Note, Observer, SECOND, SegmentId};
+use dz_sequence::{Engine, GAP_OPEN_NS, Placements, Stream, Taken};
+use dz_wire::{Cause, Datagram, Ending, Envelope, Note, Observer, SECOND, SegmentId};
 
 use super::evidence::Kind;
 use super::host::SLACK_NS;
@@ -165,6 +165,11 @@ impl LossFold {
         self.take_listening(u64::MAX);
     }
 
+    /// Each instance that has been heard.
+    pub fn streams(&self) -> impl Iterator<Item = Stream<'_>> {
+        self.engine.streams()
+    }
+
     /// The object that was opened last.
     pub fn last_segment(&self) -> Option<&SegmentId> {
         self.last_segment.as_ref()
@@ -192,8 +197,8 @@ impl LossFold {
 impl Observer for LossFold {
     #[inline(always)]
     fn datagram(&mut self, datagram: &Datagram<'_>) {
-        if let Some(header) = Header::new(datagram.payload) {
-            self.take(&Envelope::of(datagram, header));
+        if let Some(envelope) = datagram.envelope() {
+            self.take(&envelope);
         }
     }
 

@@ -89,8 +89,11 @@ impl Listening {
             }
             Note::Doubt { at_ns } => self.trouble(Reason::NearOwnLoss, at_ns, at_ns),
             Note::Unreadable { flaw, at_ns } => {
-                let is_corrupt = flaw == Flaw::Corrupt;
-                let reason = if is_corrupt { Reason::CorruptDatagram } else { Reason::Offload };
+                let reason = match flaw {
+                    Flaw::Corrupt => Reason::CorruptDatagram,
+                    Flaw::Offload => Reason::Offload,
+                    Flaw::Unfit => Reason::UncertainSeries,
+                };
                 self.trouble(reason, at_ns, at_ns);
             }
             Note::Watched { watch, at_ns } => {

@@ -11,6 +11,7 @@ mod opening;
 mod rows;
 mod ruling;
 mod saved;
+mod wrapping;
 
 pub use dz_sequence::{GAP_OPEN_NS, INSTANCES_MAX, REACH_KEPT_NS};
 pub use fold::{LossFold, retract};

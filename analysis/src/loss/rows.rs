@@ -13,6 +13,7 @@ use super::cover::Claim;
 use super::evidence::{Evidence, SURPLUS_REACH};
 use super::listening::Listening;
 use super::ruling::{Case, Ruling};
+use super::wrapping::{push_gap, push_run};
 
 /// Rows that are final. The caller takes them whenever it likes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -79,6 +80,7 @@ impl Listener for RowWriter<'_> {
     fn fact(&mut self, stream: Stream<'_>, fact: &Fact) {
         let ChannelKey { source_addr, group_addr, channel_id, .. } = stream.channel;
         let (dst_port, totals) = (stream.port, &self.vantage.totals);
+        let mask = stream.protocol.number_mask();
         match *fact {
             Fact::Placed(_) => self.placements.iter_mut().for_each(|it| it.fact(stream, fact)),
             Fact::Era { session, anchor, certain, continuation } => {
@@ -88,7 +90,7 @@ impl Listener for RowWriter<'_> {
                     channel_id,
                     dst_port,
                     anchor_ts: Time(anchor.recv_ns),
-                    anchor_seq: anchor.seq,
+                    anchor_seq: anchor.seq & mask,
                     reset_count: session as u8,
                     anchor_certain: certain,
                     continuation,
@@ -96,18 +98,24 @@ impl Listener for RowWriter<'_> {
                 })
             }
             Fact::Held { .. } if self.vantage.lists_only_late_runs => {}
-            Fact::Held { session, ref first, ref last, ref waypoints } => {
-                self.findings.runs.push(run_row(stream, session, [first, last], waypoints))
-            }
+            // Heartbeats hold no number.
+            Fact::Held { first, last, .. } if last.count == 0 && last.seq <= first.seq => {}
+            Fact::HeldAlone { mark, .. } if mark.count == 0 => {}
+            Fact::Held { session, ref first, ref last, ref waypoints } => push_run(
+                &mut self.findings.runs,
+                run_row(stream, session, [first, last], waypoints),
+                mask,
+            ),
             Fact::HeldAlone { session, ref mark } => {
-                self.findings.runs.push(run_row(stream, session, [mark; 2], &[]))
+                push_run(&mut self.findings.runs, run_row(stream, session, [mark; 2], &[]), mask)
             }
             Fact::Unaccounted { from_ns, to_ns } => {
                 self.vantage.listening.trouble(Reason::UncertainSeries, from_ns, to_ns)
             }
             Fact::Gap(ref gap) => {
                 let ruling = self.vantage.rulings.pop_front().expect("one for each that closes");
-                self.findings.gaps.push(gap_row(stream, gap, ruling, self.vantage.drop_scope));
+                let row = gap_row(stream, gap, ruling, self.vantage.drop_scope);
+                push_gap(&mut self.findings.gaps, row, mask);
             }
             Fact::Arrivals(ref arrivals) => self.findings.coverage.push(CoverageRow {
                 feed: stream.feed.clone(),
@@ -116,8 +124,8 @@ impl Listener for RowWriter<'_> {
                 dst_port,
                 start_ts: Time(totals.start_ns),
                 end_ts: Time(totals.end_ns),
-                first_seq: arrivals.first_seq,
-                last_seq: arrivals.last_seq,
+                first_seq: arrivals.first_seq & mask,
+                last_seq: arrivals.last_seq & mask,
                 datagram_count: arrivals.count,
                 reset_counts_seen: arrivals.sessions().collect(),
                 capture_drop_total: totals.capture_drops,

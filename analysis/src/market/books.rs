@@ -1,7 +1,7 @@
 //! The books alone, with no rows.
 
 use dz_sequence::{ChannelKey, Engine, Placements};
-use dz_wire::{Datagram, Ending, Envelope, Header, Note, Observer, SegmentId};
+use dz_wire::{Datagram, Ending, Note, Observer, SegmentId};
 
 use super::{Listener, MarketFold};
 use crate::loss::Opening;
@@ -33,11 +33,11 @@ impl<L: Listener> Books<L> {
         self.engine.open(opening.feed.clone());
     }
 
-    /// Returns the datagram's channel, unless that is beyond the cap.
+    /// Returns the datagram's channel, unless it has no number or that is beyond the cap.
     #[inline]
-    pub fn take(&mut self, datagram: &Datagram<'_>, header: Header<'_>) -> Option<ChannelKey> {
+    pub fn take(&mut self, datagram: &Datagram<'_>) -> Option<ChannelKey> {
         let Self { market, listener, engine, placements, .. } = self;
-        let envelope = Envelope::of(datagram, header);
+        let envelope = datagram.envelope()?;
         let taken = engine.take(&envelope, placements);
         market.take(datagram, &envelope, taken, engine, listener);
         market.place(placements, engine.now_ns(), listener);
@@ -72,8 +72,8 @@ impl<L: Listener> Books<L> {
 impl<L: Listener> Observer for Books<L> {
     #[inline]
     fn datagram(&mut self, datagram: &Datagram<'_>) {
-        if let Some(header) = Header::new(datagram.payload) {
-            self.take(datagram, header);
+        if datagram.protocol.is_doublezero() {
+            self.take(datagram);
         }
     }
 

@@ -23,6 +23,7 @@ struct Arrival {
 impl Arrival {
     fn datagram(&self) -> Datagram<'_> {
         Datagram {
+            protocol: Default::default(),
             recv_ns: self.recv_ns,
             stamp_kind: Default::default(),
             src: SocketAddrV4::new(SOURCE_ADDR, 50000),

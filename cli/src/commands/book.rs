@@ -9,13 +9,16 @@ use anyhow::ensure;
 use dz_analysis::market::{Book, Books, BooksAt, Channel, Listener, Refusal, Statement};
 use dz_query::Problems;
 use dz_schemas::Uncertainty;
-use dz_storage::{Recording, format_time, parse_time};
+use dz_storage::{Recording, Window, format_time, parse_time};
 use dz_wire::Source;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use super::inputs::{Inputs, exit_code, told_problems};
 use crate::text::{counted, number, plain, series, table};
+
+/// Packets at the start of a foreign capture, among which its lines are found.
+const LINES_SOUGHT_WITHIN: u64 = 8192;
 
 /// Print the books at an instant, and whether to believe them
 #[derive(clap::Args)]
@@ -67,7 +70,14 @@ struct Found<'a> {
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let problems = told_problems();
-        let recordings = self.inputs.find(&problems);
+        let mut recordings = self.inputs.find_decodable(&problems)?;
+        for capture in recordings.iter_mut().filter(|it| it.is_foreign()) {
+            self.inputs.join_lines(
+                std::slice::from_mut(capture),
+                Window::ALL,
+                LINES_SOUGHT_WITHIN,
+            )?;
+        }
         let books: Vec<_> = recordings
             .par_iter()
             .map(|it| self.read(it, &problems))
@@ -197,6 +207,7 @@ impl Found<'_> {
             "recorder": recording.identity.recorder,
             "feed": channel.feed,
             "source_addr": channel.key.source_addr,
+            "group_addr": channel.key.group_addr,
             "channel_id": channel.key.channel_id,
             "instrument_id": self.id,
             "symbol": definition.map(|it| &it.symbol),
@@ -246,8 +257,8 @@ impl Found<'_> {
             out,
             "{}",
             plain(&format!(
-                "{name} from {} channel {} at {site}: {certainty}",
-                key.source_addr, key.channel_id
+                "{name} from {} channel {} on {} at {site}: {certainty}",
+                key.source_addr, key.channel_id, key.group_addr
             ))
         )?;
         writeln!(out, "As of {}", format_time(self.channel.as_of_ns(self.book)))?;

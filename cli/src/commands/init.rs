@@ -1,18 +1,18 @@
 //! `dz-recorder init`.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt::Display;
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use dz_actors::listen::Listener;
 use dz_analysis::incident::{SeenFeed, Sightings};
 use dz_query::Problems;
 use dz_storage::{Decoder, Recording};
-use dz_wire::{Datagram, PortRole, Source};
+use dz_wire::{Datagram, LINE_SEPARATOR, PortRole, Protocol, Source};
 use rayon::prelude::*;
 
 use super::inputs::{Inputs, exit_code, told_problems};
@@ -35,7 +35,7 @@ Examples:
   dz-recorder init capture.pcap --site ams > recorder.toml")]
 pub struct Args {
     #[command(flatten)]
-    inputs: Inputs,
+    inputs: Inputs<false>,
     /// The device to listen on, and to name in the config
     #[arg(short, long, value_name = "DEV", default_value = USUAL_INTERFACE)]
     interface: String,
@@ -99,7 +99,8 @@ impl Args {
     }
 
     fn listen(&self, sightings: &mut Sightings) -> anyhow::Result<()> {
-        let decoder = Decoder::with_ports(self.inputs.stated_ports.clone());
+        let decoder =
+            Decoder::with_ports(self.inputs.stated_ports.clone()).reading_as(self.inputs.protocol);
         let mut listener = Listener::open(&self.interface, &self.group, decoder)?;
         let (signals, started, groups) = (Signals::listen()?, Instant::now(), series(&self.group));
         let length = duration(self.run_for.0);
@@ -133,52 +134,114 @@ impl Args {
         writeln!(out, "site = {}", quoted(self.site.as_deref().unwrap_or(host)))?;
         writeln!(out, "recorder = {}\nenv = \"prod\"", quoted(host))?;
 
-        let destinations = |feed: &SeenFeed| {
-            feed.ports.map(|port| port.map(|port| SocketAddrV4::new(feed.group, port)))
-        };
-        let mut taken: HashSet<_> = feeds.iter().flat_map(destinations).flatten().collect();
+        let mut taken: HashSet<_> = feeds.iter().flat_map(destinations).collect();
         let mut names = HashSet::new();
-        for feed in feeds {
-            let joined =
-                destinations(feed).into_iter().flatten().find_map(|it| seen.joined.get(&it));
-            let kind = feed.kind.map_or("feed".into(), |it| it.to_string());
-            let stem = joined.map_or(kind, |(name, _)| name.clone());
+        let mut by_id = BTreeMap::<_, Vec<_>>::new();
+        feeds.iter().for_each(|it| by_id.entry(it.id).or_default().push(it));
+        for lines in by_id.values() {
+            let (first, protocol) = (lines[0], lines[0].protocol);
+            let unnamed = if protocol.is_doublezero() { "feed" } else { protocol.name() };
+            let kind = first.kind.map_or(unnamed.into(), |it| it.to_string());
+            let recorded = seen.name_of(first).and_then(|it| it.split(LINE_SEPARATOR).next());
+            let stem = recorded.map_or(kind, String::from);
             let numbered = (2..).map(|nth| format!("{stem}-{nth}"));
             let name =
                 [stem.clone()].into_iter().chain(numbered).find(|it| names.insert(it.clone()));
-            writeln!(out, "\n# {} seen.\n[[feed]]", counted(feed.datagrams, "datagram"))?;
+            let datagrams = lines.iter().map(|it| it.datagrams).sum();
+            writeln!(out, "\n# {} seen.\n[[feed]]", counted(datagrams, "datagram"))?;
             writeln!(out, "spec = {}", quoted(&name.expect("there is no last number")))?;
-            writeln!(out, "multicast_group = \"{}\"", feed.group)?;
-            writeln!(out, "interface = {}", quoted(&self.interface))?;
-            for (role, port) in PortRole::ALL.into_iter().zip(feed.ports) {
-                let is_its = |(dst, (name, its_role)): &(&SocketAddrV4, &(String, PortRole))| {
-                    (dst.ip(), name, *its_role) == (&feed.group, &stem, role)
-                };
-                let stated = || seen.joined.iter().find(is_its).map(|(dst, _)| dst.port());
-                let is_free = |port: &u16| taken.insert(SocketAddrV4::new(feed.group, *port));
-                if let Some(port) = port.or_else(|| stated().into_iter().find(is_free)) {
-                    writeln!(out, "{role}_port = {port}")?;
-                } else if role != PortRole::Snapshot {
-                    // The recorder needs both, so this takes the next port that is free.
-                    let known = feed.ports.into_iter().flatten().next().unwrap_or(0);
-                    let is_free = |port: &u16| taken.insert(SocketAddrV4::new(feed.group, *port));
-                    let guess = (known..=u16::MAX).chain(1..known).find(is_free).unwrap_or(0);
-                    writeln!(out, "{role}_port = {guess} # A guess: no {role} was seen.")?;
-                    say(&format!("No {role} was seen on {}, so its port is a guess.", feed.group));
-                }
+            if !protocol.is_doublezero() {
+                writeln!(out, "protocol = {}", self.protocol_value(protocol)?)?;
             }
-            let (sources, channels): (BTreeSet<_>, BTreeSet<_>) =
-                feed.senders.iter().copied().unzip();
-            if sources.len() * channels.len() <= EXPECTED_MAX {
-                let sources = sources.iter().map(|it| format!("\"{it}\""));
-                writeln!(out, "expected_sources = {}", list(sources))?;
-                writeln!(out, "expected_channel_ids = {}", list(channels))?;
+            let senders = || lines.iter().flat_map(|it| &it.senders);
+            let channels: BTreeSet<_> = senders().map(|it| it.1).collect();
+            let has_expectations = senders().count() * channels.len() <= EXPECTED_MAX;
+            let write_channels =
+                |out: &mut dyn Write| match has_expectations && protocol.is_judged() {
+                    true => writeln!(out, "expected_channel_ids = {}", list(&channels)),
+                    false => Ok(()),
+                };
+            if let [only] = lines[..] {
+                self.write_route(out, only, seen, &mut taken, has_expectations)?;
+                write_channels(out)?;
+                continue;
+            }
+            write_channels(out)?;
+            for (nth, line) in lines.iter().enumerate() {
+                let recorded = seen.name_of(line).and_then(|it| it.split_once(LINE_SEPARATOR));
+                let letter = ('a'..='z').nth(nth).map_or(nth.to_string(), String::from);
+                let name = recorded.map_or(letter, |(_, line)| line.into());
+                writeln!(out, "\n[[feed.line]]\nname = {}", quoted(&name))?;
+                self.write_route(out, line, seen, &mut taken, has_expectations)?;
             }
         }
         writeln!(out, "\n[archive]")?;
         writeln!(out, "staging_dir = \"/var/lib/dz-recorder/staging\"")?;
         Ok(writeln!(out, "completed_dir = \"/var/lib/dz-recorder/completed\"")?)
     }
+
+    /// Its name, or else the path of the file that declares it.
+    fn protocol_value(&self, protocol: Protocol) -> anyhow::Result<toml::Value> {
+        if Protocol::named(protocol.name()) == Some(protocol) {
+            return Ok(quoted(protocol.name()));
+        }
+        let Some(path) = &self.inputs.stated_protocol else {
+            bail!(
+                "{protocol} is declared in a file, which the config must name; give that to --protocol"
+            );
+        };
+        Ok(quoted(&std::path::absolute(path)?.to_string_lossy()))
+    }
+
+    /// Where a feed or a line comes from. `taken` has the destinations that a guess must avoid.
+    fn write_route(
+        &self,
+        out: &mut impl Write,
+        feed: &SeenFeed,
+        seen: &Seen,
+        taken: &mut HashSet<SocketAddrV4>,
+        has_expectations: bool,
+    ) -> anyhow::Result<()> {
+        writeln!(out, "multicast_group = \"{}\"", feed.group)?;
+        writeln!(out, "interface = {}", quoted(&self.interface))?;
+        for (role, port) in PortRole::ALL.into_iter().zip(feed.ports) {
+            let is_its = |(dst, (name, its_role)): &(&SocketAddrV4, &(String, PortRole))| {
+                (dst.ip(), Some(&**name), *its_role) == (&feed.group, seen.name_of(feed), role)
+            };
+            let is_doublezero = feed.protocol.is_doublezero();
+            let stated = || seen.joined.iter().find(is_its).map(|(dst, _)| dst.port());
+            let mut is_free = |port: &u16| taken.insert(SocketAddrV4::new(feed.group, *port));
+            if let Some(port) = port.or_else(|| stated().filter(&mut is_free)) {
+                writeln!(out, "{role}_port = {port}")?;
+            } else if role == PortRole::Mktdata || (role == PortRole::Refdata && is_doublezero) {
+                // The recorder needs it, so this takes the next port that is free.
+                let known = feed.ports.into_iter().flatten().next().unwrap_or(0);
+                let guess = (known..=u16::MAX).chain(1..known).find(is_free).unwrap_or(0);
+                writeln!(out, "{role}_port = {guess} # A guess: no {role} was seen.")?;
+                say(&format!("No {role} was seen on {}, so its port is a guess.", feed.group));
+            }
+        }
+        if has_expectations {
+            let sources: BTreeSet<_> = feed.senders.iter().map(|it| it.0).collect();
+            writeln!(
+                out,
+                "expected_sources = {}",
+                list(sources.iter().map(|it| format!("\"{it}\"")))
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl Seen {
+    /// As it was recorded.
+    fn name_of(&self, feed: &SeenFeed) -> Option<&str> {
+        destinations(feed).find_map(|it| self.joined.get(&it)).map(|(name, _)| &**name)
+    }
+}
+
+fn destinations(feed: &SeenFeed) -> impl Iterator<Item = SocketAddrV4> {
+    feed.ports.into_iter().flatten().map(|port| SocketAddrV4::new(feed.group, port))
 }
 
 fn quoted(text: &str) -> toml::Value {

@@ -12,17 +12,20 @@ use std::sync::Arc;
 
 use anyhow::Context as _;
 use dz_query::{Monitor, Problems};
-use dz_storage::{Flaws, Recording};
-use dz_wire::PortRole;
+use dz_storage::{Flaws, Recording, Site};
+use dz_wire::{PortRole, Protocol};
 
+use crate::config::read_protocol;
 use crate::text::{Progress, counted, plain, say};
 pub use narrowing::Narrowing;
 
 #[derive(clap::Args)]
 struct Flags {
-    /// Objects, directories of them, or any pcap or pcapng files
+    /// Objects, any pcap or pcapng files, directories of either, pipes, or - for stdin
     #[arg(value_name = "INPUT", required = true)]
     paths: Vec<PathBuf>,
+    #[arg(long, value_name = "NAME|FILE", help = protocol_help())]
+    protocol: Option<String>,
     /// In a foreign file, this port is mktdata whatever it carries
     #[arg(long, value_name = "PORT")]
     mktdata_port: Vec<u16>,
@@ -37,29 +40,73 @@ struct Flags {
     ignore_checksums: bool,
 }
 
-/// [`dz_query::Inputs`], as arguments.
-pub struct Inputs(pub dz_query::Inputs);
+fn protocol_help() -> String {
+    let names = Vec::from_iter(Protocol::all().map(Protocol::name)).join(", ");
+    format!(
+        "Read every feed as this: {names}, or a file that declares one [default: as recorded, or as recognised]"
+    )
+}
 
-impl clap::Args for Inputs {
-    fn augment_args(command: clap::Command) -> clap::Command {
-        Flags::augment_args(command)
-    }
+#[derive(clap::Args)]
+#[command(mut_arg("paths", |it| it.required(false).required_unless_present("site")))]
+struct SiteFlags {
+    /// Read PATH too, and take all of its foreign files as captured at the site NAME. May be repeated
+    #[arg(long, value_name = "NAME=PATH", value_parser = parse_site)]
+    site: Vec<Site>,
+}
 
-    fn augment_args_for_update(command: clap::Command) -> clap::Command {
-        Flags::augment_args_for_update(command)
+fn parse_site(text: &str) -> Result<Site, &'static str> {
+    let halves =
+        text.split_once('=').filter(|(name, path)| !name.trim().is_empty() && !path.is_empty());
+    let (name, path) = halves.ok_or("give a name and a path, as in ams=captures/ams")?;
+    Ok(Site { name: name.trim().into(), path: path.into() })
+}
+
+/// [`dz_query::Inputs`], as arguments. A command that has its own `--site` takes no sites.
+pub struct Inputs<const TAKES_SITES: bool = true> {
+    inputs: dz_query::Inputs,
+    /// As `--protocol` gave it.
+    pub stated_protocol: Option<String>,
+}
+
+impl From<dz_query::Inputs> for Inputs {
+    fn from(inputs: dz_query::Inputs) -> Self {
+        Self { inputs, stated_protocol: None }
     }
 }
 
-impl clap::FromArgMatches for Inputs {
+impl<const TAKES_SITES: bool> clap::Args for Inputs<TAKES_SITES> {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let command = Flags::augment_args(command);
+        if TAKES_SITES { SiteFlags::augment_args(command) } else { command }
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl<const TAKES_SITES: bool> clap::FromArgMatches for Inputs<TAKES_SITES> {
     fn from_arg_matches(matches: &clap::ArgMatches) -> Result<Self, clap::Error> {
         let flags = Flags::from_arg_matches(matches)?;
         let mut inputs = dz_query::Inputs::at(flags.paths);
+        if TAKES_SITES {
+            inputs.sites = SiteFlags::from_arg_matches(matches)?.site;
+        }
+        let protocol =
+            flags.protocol.as_ref().map(|it| read_protocol(it, Path::new(""))).transpose();
+        inputs.protocol = protocol.map_err(|why| {
+            clap::Error::raw(
+                clap::error::ErrorKind::InvalidValue,
+                plain_lines(&format!("--protocol: {why:#}")),
+            )
+        })?;
         inputs.ignore_checksums = flags.ignore_checksums;
         let ports = [flags.mktdata_port, flags.refdata_port, flags.snapshot_port];
         for (role, ports) in PortRole::ALL.into_iter().zip(ports) {
             inputs.stated_ports.extend(ports.into_iter().map(|port| (port, role)));
         }
-        Ok(Self(inputs))
+        Ok(Self { inputs, stated_protocol: flags.protocol })
     }
 
     fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
@@ -67,17 +114,21 @@ impl clap::FromArgMatches for Inputs {
     }
 }
 
-impl Deref for Inputs {
+fn plain_lines(text: &str) -> String {
+    text.lines().map(|line| plain(line) + "\n").collect()
+}
+
+impl<const TAKES_SITES: bool> Deref for Inputs<TAKES_SITES> {
     type Target = dz_query::Inputs;
 
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &self.inputs
     }
 }
 
 impl DerefMut for Inputs {
     fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
+        &mut self.inputs
     }
 }
 
@@ -86,6 +137,10 @@ struct Terminal;
 impl Monitor for Terminal {
     fn problem(&self, problem: &str) {
         say(&format!("dz-recorder: {problem}"));
+    }
+
+    fn remark(&self, remark: &str) {
+        say(&format!("dz-recorder: {}", plain(remark)));
     }
 
     fn left_out(&self, recording: &Recording, flaws: Flaws) {
@@ -113,7 +168,7 @@ pub fn exit_code(problems: &Problems) -> ExitCode {
 }
 
 /// A sentence for each kind of packet that gave no datagram.
-pub fn describe(Flaws { corrupt, offload }: Flaws) -> impl Iterator<Item = String> {
+pub fn describe(Flaws { corrupt, offload, unfit }: Flaws) -> impl Iterator<Item = String> {
     let corrupt = (corrupt > 0).then(|| {
         format!(
             "{} had a bad checksum, and did not count as arriving. If the capture was rewritten, \
@@ -125,7 +180,11 @@ pub fn describe(Flaws { corrupt, offload }: Flaws) -> impl Iterator<Item = Strin
         let packets = counted(offload, "packet");
         format!("In {packets}, offload joined datagrams that cannot be told apart.")
     });
-    corrupt.into_iter().chain(offload)
+    let unfit = (unfit > 0).then(|| {
+        let datagrams = counted(unfit, "datagram");
+        format!("{datagrams} did not fit the feed's protocol, and went unjudged. --protocol names another.")
+    });
+    corrupt.into_iter().chain(offload).chain(unfit)
 }
 
 /// Writes a file that appears whole or not at all. A device or a pipe is written directly.

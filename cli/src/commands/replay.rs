@@ -14,7 +14,7 @@ use dz_analysis::incident::{Pace, Renumbering, Schedule};
 use dz_query::Problems;
 use dz_query::interleave::{Batch, Consumer, Outlet, interleave};
 use dz_storage::Recording;
-use dz_wire::{Datagram, Flow, HEADER_LEN, SECOND, Source};
+use dz_wire::{Datagram, Flow, SECOND, Source};
 
 use super::inputs::{Inputs, Narrowing, exit_code, told_problems};
 use crate::config::Interval;
@@ -140,12 +140,10 @@ impl<W: FnMut(Duration) -> bool> Player<'_, W> {
             ttl: *ttl,
             ..*datagram
         };
-        if self.pass.0 > 0
-            && let Some(header) = self.renumbering.header(datagram, self.pass)
-        {
+        if self.pass.0 > 0 {
             self.payload.clear();
             self.payload.extend_from_slice(datagram.payload);
-            self.payload[..HEADER_LEN].copy_from_slice(&header);
+            self.renumbering.apply(datagram, &mut self.payload, self.pass);
             sent.payload = &self.payload;
         }
         let flow = self.replayer.send(&sent).with_context(|| format!("sending on {interface}"))?;

@@ -84,10 +84,16 @@ impl Args {
         deriver.set_market_data(
             self.market_data.then_some(MarketData { magic: None, snapshot_levels }),
         );
-        let mut tail = names.tail();
+        let (mut tail, mut files_read) = (names.tail(), 0);
         self.inputs.read(recording, problems, |input, opened| {
             tail = names.tail_after(input);
-            let mut unit = Unit::new(files, &names.object(input), &drop);
+            // Nothing but their order tells a rotated capture's files apart.
+            let name = match files_read {
+                1.. if input.section.identity.is_none() => names.part(files_read),
+                _ => names.object(input),
+            };
+            files_read += 1;
+            let mut unit = Unit::new(files, &name, &drop);
             let read = unit.derive(&mut deriver, opened);
             totals.add(&unit.finish()?);
             Ok(read?)

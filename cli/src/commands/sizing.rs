@@ -11,7 +11,7 @@ use dz_analysis::market::{
 };
 use dz_storage::Recording;
 use dz_wire::message::{Message, Messages};
-use dz_wire::{Datagram, Ending, Feed, Header, Note, Observer, Source};
+use dz_wire::{Datagram, Ending, Feed, Note, Observer, Source};
 use rayon::prelude::*;
 use serde::Serialize;
 use strum::IntoEnumIterator;
@@ -111,11 +111,11 @@ struct Reader(Option<Feed>, Books<RowCounts>);
 
 impl Observer for Reader {
     fn datagram(&mut self, datagram: &Datagram<'_>) {
-        let Some(header) = Header::new(datagram.payload) else { return };
+        let Some(header) = datagram.header() else { return };
         if self.0.is_some_and(|feed| feed.magic() != header.magic()) {
             return self.1.listener.refuse(Refusal::ForeignMagic);
         }
-        let Some(channel) = self.1.take(datagram, header) else { return };
+        let Some(channel) = self.1.take(datagram) else { return };
         let counts = self.1.listener.channels.entry(channel).or_default();
         let messages = Messages::new(datagram.payload).into_iter().flatten();
         let held = messages
@@ -153,7 +153,7 @@ impl Args {
             Ok(reader.1.listener)
         };
         let tallies: anyhow::Result<Vec<_>> =
-            self.inputs.find(&problems).par_iter().map(read).collect();
+            self.inputs.find_decodable(&problems)?.par_iter().map(read).collect();
         tallies?.into_iter().for_each(|tally| total.absorb(tally));
         anyhow::ensure!(!total.channels.is_empty(), "the input holds no datagram of that feed");
         let mut out = crate::text::stdout();

@@ -18,7 +18,7 @@ const LISTED_AT_ONCE: usize = 1024;
     after_help = "Examples:\n  dz-recorder verify /srv/completed\n  dz-recorder verify capture.pcapng.gz"
 )]
 pub struct Args {
-    /// Objects, directories of them, or any pcap or pcapng files
+    /// Objects, any pcap or pcapng files, directories of either, pipes, or - for stdin
     #[arg(value_name = "INPUT", required = true)]
     paths: Vec<PathBuf>,
 }
@@ -27,6 +27,7 @@ impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let (mut found, problems) = (Found::default(), told_problems());
         let files = found.files(&self.paths);
+        problems.skipped(std::mem::take(&mut found.skipped));
         found.errors.iter().for_each(|error| problems.add(error));
         for manifest in &found.unpaired {
             problems.add(format_args!("{}: its object is missing", manifest.display()));

@@ -10,7 +10,7 @@ use std::time::Duration;
 use dz_actors::load::{ConformanceSettings, JudgedFeed, LoadSettings};
 use dz_analysis::MarketData;
 use dz_analysis::conformance::Options;
-use dz_storage::is_directory_name;
+use dz_storage::is_feed_directory;
 use dz_wire::Feed;
 use serde::Deserialize;
 
@@ -143,7 +143,7 @@ impl LoaderConfig {
     ) -> anyhow::Result<()> {
         let (key, is_scanned) =
             (format!("{key}.feed"), self.loader.feeds.as_ref().is_none_or(|it| it.contains(feed)));
-        file.require(is_directory_name(feed), &key, format!("{feed:?} cannot be a feed's name"))?;
+        file.require(is_feed_directory(feed), &key, format!("{feed:?} cannot be a feed's name"))?;
         file.require(is_scanned, &key, format!("{feed:?} is not in loader.feeds; add it there"))?;
         file.require(is_new, &key, format!("{feed:?} is listed twice"))
     }
@@ -194,7 +194,7 @@ impl LoaderConfig {
         let mut seen = HashSet::new();
         for feed in feeds.iter().flatten() {
             let why = format!("lists {feed:?}, which cannot name a feed's directory");
-            require(is_directory_name(feed), "feeds", &why)?;
+            require(is_feed_directory(feed), "feeds", &why)?;
             require(seen.insert(feed), "feeds", &format!("lists {feed:?} twice"))?;
         }
         let mut market_data = BTreeMap::new();

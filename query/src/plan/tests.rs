@@ -32,6 +32,7 @@ fn manifest(seq: u64, sha256: &str) -> Manifest {
         capture_drop_scope: DropScope::PortRole,
         interface_drop_total: 0,
         roles_joined: Vec::new(),
+        protocol: Default::default(),
         link_headers: LinkHeaders::Captured,
         link_header_exceptions: 0,
         format_version: 0,

@@ -1,5 +1,6 @@
 //! What arrived at each vantage, what did not, and whose fault that was.
 
+mod lines;
 mod packed;
 mod plan;
 mod reading;
@@ -9,6 +10,7 @@ mod span;
 mod spill;
 mod survey;
 
+pub use lines::{Line, LineSet};
 pub use reading::{Instance, Reading};
 pub use rulings::{BINS, Count, GapSummary, Ruled, share};
 pub use silences::{PATHS_DIFFER_NS, Silence};

@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use dz_analysis::cross_site::{CLOCK_SLACK_NS, Numbered, Sites};
+use dz_analysis::lines::Lines;
 use dz_analysis::loss::{GAP_OPEN_NS, REACH_KEPT_NS};
 use dz_analysis::overruns::RIVALS_WITHIN_NS;
 use dz_schemas::GapRow;
@@ -91,6 +92,13 @@ impl Sought {
 
     pub fn absorb(&mut self, other: &Self) {
         other.0.iter().for_each(|(instance, spans)| self.widen(*instance, *spans));
+    }
+
+    /// What one line lacks is sought on the others.
+    pub fn spread_over(&mut self, lines: &Lines) {
+        for [(own, _), (other, _)] in lines.pairs() {
+            self.0.get(&own).copied().into_iter().for_each(|spans| self.widen(other, spans));
+        }
     }
 
     fn widen(&mut self, instance: ChannelInstance, new: (Span, Span)) {

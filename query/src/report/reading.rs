@@ -1,17 +1,23 @@
 //! Reads one recording, and keeps what a report needs of it.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddrV4;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use dz_analysis::cross_site::{Numbered, Sites};
 use dz_analysis::edges::Heard;
 use dz_analysis::incident::{Arrival, Stream, Traffic};
+use dz_analysis::lines::Sighting;
 use dz_analysis::loss::{LossFold, retract};
+use dz_analysis::market::ChannelKey;
 use dz_analysis::overruns::OverrunClaims;
 use dz_schemas::{EraRow, GapRow, Listened, RunRow, Verdict};
 use dz_storage::{Flaws, Recording, Window};
-use dz_wire::{Cause, Datagram, Ending, Flow, Loss, Note, Observer, Source};
+use dz_wire::{
+    Cause, ChannelInstance, Datagram, Ending, Flow, Loss, Note, Observer, PortRole, Protocol,
+    Source,
+};
 use serde::Serialize;
 
 use super::plan::Sought;
@@ -23,6 +29,42 @@ use crate::{Inputs, Problems, declared_around};
 /// Declared losses that are listed. Beyond this, the last of a cause widens.
 const LOSSES_MAX: usize = 10_000;
 const RESTARTS_MAX: usize = 1000;
+/// A capture that has had only one destination for this many datagrams is not searched for lines
+/// until it has another.
+const SIGHTED_ALONE_MAX: u64 = 4096;
+
+/// An arrival, for the race between vantages or for that between one vantage's lines.
+#[derive(Clone, Copy)]
+pub(super) enum Raced {
+    Vantages(Arrival),
+    Lines(Sighting),
+}
+
+/// Whether a recording's arrivals are raced as lines.
+#[derive(Clone, Copy)]
+pub(super) enum LineSearch {
+    Never,
+    Always,
+    /// So far it has had only this destination, and this many datagrams.
+    Alone(Option<SocketAddrV4>, u64),
+}
+
+impl LineSearch {
+    #[inline(always)]
+    fn wants(&mut self, datagram: &Datagram<'_>) -> bool {
+        let Self::Alone(first, count) = self else { return matches!(self, Self::Always) };
+        let first = first.get_or_insert(datagram.dst);
+        // A DoubleZero feed has several ports on one group.
+        if first.ip() != datagram.dst.ip()
+            || (*first != datagram.dst && !datagram.protocol.is_doublezero())
+        {
+            *self = Self::Always;
+            return true;
+        }
+        *count += 1;
+        *count <= SIGHTED_ALONE_MAX
+    }
+}
 
 /// One channel instance at one vantage, within the window.
 #[derive(Default, Serialize)]
@@ -58,6 +100,10 @@ pub struct Reading {
     pub traffic: Traffic,
     /// By feed and stream.
     pub instances: BTreeMap<(Arc<str>, Stream), Instance>,
+    /// Of each that was heard, in the window or not.
+    pub streams: BTreeMap<Stream, (Protocol, PortRole)>,
+    /// Datagrams of an opaque feed, and those that do not fit their protocol.
+    pub unjudged: u64,
     /// Datagrams of instances beyond the cap.
     pub untracked: u64,
     pub flaws: Flaws,
@@ -87,16 +133,25 @@ pub(super) struct Task<'a> {
     pub vantage: usize,
     pub files: Range<usize>,
     /// There is another vantage to hold it against.
-    pub is_compared: bool,
+    pub is_raced: bool,
+    pub line_search: LineSearch,
     /// Held by the reader that is closing its last gaps.
     pub closing: &'a Mutex<()>,
+}
+
+impl Task<'_> {
+    /// Whether another vantage or line may need to know what it holds.
+    fn is_compared(&self) -> bool {
+        self.is_raced || !matches!(self.line_search, LineSearch::Never)
+    }
 }
 
 struct Reader<'a, 'b> {
     task: &'a Task<'a>,
     fold: LossFold,
     reading: Reading,
-    race: Option<&'a mut Outlet<'b, Arrival>>,
+    race: Option<&'a mut Outlet<'b, Raced>>,
+    line_search: LineSearch,
     /// The latest datagram was in the window.
     is_inside: bool,
     /// The least and greatest receive time since that last changed.
@@ -109,7 +164,7 @@ impl Reading {
     /// Each arrival in the window also goes to `race`.
     pub(super) fn of(
         task: &Task<'_>,
-        race: Option<&mut Outlet<'_, Arrival>>,
+        race: Option<&mut Outlet<'_, Raced>>,
     ) -> anyhow::Result<Self> {
         let Task { inputs, problems, window, recording, ref files, .. } = *task;
         let mut reader = Reader {
@@ -117,11 +172,12 @@ impl Reading {
             fold: LossFold::default(),
             reading: Self { files: files.clone(), ..Default::default() },
             race,
+            line_search: task.line_search,
             is_inside: true,
             stretch_ns: (u64::MAX, 0),
             untracked: 0,
         };
-        if !task.is_compared {
+        if !task.is_compared() {
             reader.fold.list_only_late_runs();
         }
         let mut unseen = declared_around(recording, window, |at| files.contains(&at));
@@ -231,6 +287,14 @@ impl Reader<'_, '_> {
         let _turn = self.task.closing.lock().expect("nothing panics");
         self.fold.finish();
         self.collect()?;
+        let streams = self.fold.streams().map(|it| {
+            let ChannelKey { source_addr, group_addr, channel_id, .. } = it.channel;
+            (
+                (ChannelInstance { source_addr, channel_id, dst_port: it.port }, group_addr),
+                (it.protocol, it.role),
+            )
+        });
+        self.reading.streams = streams.collect();
         self.fold = LossFold::default();
         Ok(())
     }
@@ -264,13 +328,13 @@ impl Reader<'_, '_> {
         for gap in findings.gaps.drain(..) {
             reading.has_clean_gap |= gap.clean || gap.verdict == Verdict::Upstream;
             reading.overrun_claims.add(self.task.vantage, &gap);
-            if self.task.is_compared {
+            if self.task.is_compared() {
                 reading.heard.add_gap(&gap);
             }
             reading.gaps.push(gap)?;
         }
         for run in findings.runs.drain(..) {
-            if self.task.is_compared {
+            if self.task.is_compared() {
                 reading.heard.add_run(&run);
             }
             reading.runs.push(run)?;
@@ -288,12 +352,25 @@ impl Observer for Reader<'_, '_> {
             self.is_inside = !self.is_inside;
         }
         self.stretch_ns = (self.stretch_ns.0.min(recv_ns), self.stretch_ns.1.max(recv_ns));
-        self.fold.datagram(datagram);
-        if self.is_inside {
-            self.reading.traffic.take(datagram);
-            if let Some(race) = &mut self.race {
-                race.batch.items.extend(Arrival::of(datagram).map(|it| (recv_ns, it)));
-            }
+        let envelope = datagram.envelope();
+        if let Some(envelope) = &envelope {
+            self.fold.take(envelope);
+        }
+        if !self.is_inside {
+            return;
+        }
+        self.reading.traffic.take(datagram, envelope.as_ref());
+        let Some(envelope) = &envelope else {
+            return self.reading.unjudged += u64::from(!datagram.protocol.is_judged());
+        };
+        let Some(Outlet { batch, .. }) = &mut self.race else { return };
+        if self.task.is_raced {
+            batch.items.extend(Arrival::of(envelope).map(|it| (recv_ns, Raced::Vantages(it))));
+        }
+        if self.line_search.wants(datagram) {
+            batch
+                .items
+                .extend(Sighting::of(datagram, envelope).map(|it| (recv_ns, Raced::Lines(it))));
         }
     }
 

@@ -1,10 +1,11 @@
 //! Holds the gaps against the other vantages, a chunk at a time.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dz_analysis::cross_site::{Comparison, Numbered, Piece};
+use dz_analysis::cross_site::{Comparison, Numbered, Piece, Reach};
 use dz_analysis::edges::EdgeGap;
 use dz_analysis::incident::Stream;
 use dz_schemas::{GapRow, Reason, Verdict};
@@ -187,9 +188,19 @@ impl GapSummary {
 
 impl Survey {
     /// Each is a recording's index, and the index of a chunk of its gaps.
-    fn chunks(&self) -> Vec<(usize, usize)> {
+    pub(super) fn chunks(&self) -> Vec<(usize, usize)> {
         let counts = self.readings.iter().map(|it| it.gaps.chunks.len()).enumerate();
         counts.flat_map(|(at, count)| (0..count).map(move |chunk| (at, chunk))).collect()
+    }
+
+    /// What the rows that bear on a chunk's gaps must meet.
+    pub(super) fn reach(&self, (at, chunk): (usize, usize)) -> Cow<'_, Reach> {
+        let own = &self.readings[at].gaps.chunks[chunk].reach;
+        if self.sites.lines.is_empty() {
+            Cow::Borrowed(own)
+        } else {
+            Cow::Owned(own.of_any_series())
+        }
     }
 
     /// Finds what bears on `gaps`, which are a chunk's.
@@ -198,7 +209,7 @@ impl Survey {
         (at, chunk): (usize, usize),
         gaps: &'a [GapRow],
     ) -> anyhow::Result<Comparison<'a>> {
-        let reach = &self.readings[at].gaps.chunks[chunk].reach;
+        let reach = &*self.reach((at, chunk));
         let mut comparison = Comparison::new(&self.sites, self.owners[at], gaps);
         for (reading, &vantage) in self.readings.iter().zip(&self.owners) {
             for chunk in reading.runs.meeting(reach) {

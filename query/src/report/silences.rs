@@ -21,7 +21,7 @@ pub struct Silence<'a> {
     pub part: Part<'a>,
     pub stream: Stream,
     pub span_ns: Span,
-    /// Another vantage that did hear it then.
+    /// A vantage that did hear it then: another, or this one on another line.
     pub heard_at: Option<usize>,
 }
 
@@ -85,8 +85,13 @@ impl Survey {
                 }
             };
             let other = |stream: &Stream, during: &dyn Fn(Span) -> bool| {
-                let mut others = heard.get(stream)?.iter().filter(|(other, _)| *other != vantage);
-                others.find(|(_, span)| during(*span)).map(|(other, _)| *other)
+                let elsewhere = heard.get(stream)?.iter().filter(|(other, _)| *other != vantage);
+                let on_other_lines =
+                    self.sites.lines.others_of(*stream).filter_map(|it| heard.get(&it));
+                elsewhere
+                    .chain(on_other_lines.flatten())
+                    .find(|(_, span)| during(*span))
+                    .map(|(other, _)| *other)
             };
             for it in &traffic.instances {
                 for silent in it.silences(traffic.listened_until_ns(span.1)) {

@@ -7,17 +7,21 @@ use std::sync::{Arc, Mutex};
 
 use dz_analysis::cross_site::{Numbered, Sites};
 use dz_analysis::edges::{EdgeGap, Edges, Heard};
-use dz_analysis::incident::{Arrival, Race};
+use dz_analysis::incident::{Race, Stream};
+use dz_analysis::lines::{LineRace, Lines};
 use dz_storage::{Context, Recording, Window};
+use dz_wire::Protocol;
 use rayon::prelude::*;
 
+use super::lines::find_lines;
 use super::plan::{Read, Sought, first_files};
-use super::reading::{Reading, Task};
+use super::reading::{LineSearch, Raced, Reading, Task};
 use super::span::{Span, hull};
 use crate::interleave::{Batch, Consumer, Outlet, interleave};
+use crate::lines::may_have_lines;
 use crate::{Inputs, Problems, Scope};
 
-/// One recorder at one site, or one foreign file.
+/// One recorder at one site, or one series of foreign files.
 pub struct Vantage {
     pub site: Arc<str>,
     pub recorder: Arc<str>,
@@ -44,20 +48,29 @@ pub struct Survey {
     pub(super) edges: Vec<EdgeGap>,
     pub sites: Sites,
     pub race: Race,
+    /// For each vantage.
+    pub(super) line_races: Vec<LineRace>,
 }
 
-struct Racing<'a>(&'a mut Race, &'a [usize]);
+struct Racing<'a> {
+    race: &'a mut Race,
+    line_races: &'a mut [LineRace],
+    owners: &'a [usize],
+}
 
-impl Consumer<Arrival> for Racing<'_> {
+impl Consumer<Raced> for Racing<'_> {
     #[inline]
     fn take(
         &mut self,
         lane: usize,
         _: u64,
-        batch: &Rc<Batch<Arrival>>,
+        batch: &Rc<Batch<Raced>>,
         at: usize,
     ) -> anyhow::Result<()> {
-        self.0.take(self.1[lane], &batch.items[at].1);
+        match &batch.items[at].1 {
+            Raced::Vantages(arrival) => self.race.take(self.owners[lane], arrival),
+            Raced::Lines(sighting) => self.line_races[self.owners[lane]].take(sighting),
+        }
         Ok(())
     }
 }
@@ -84,9 +97,12 @@ fn find_edges(
     readings: &[Reading],
     owners: &[usize],
     window: Window,
+    lines: &Lines,
     sought: &mut Sought,
 ) -> anyhow::Result<Vec<EdgeGap>> {
-    let Some(last @ 1..) = owners.last() else { return Ok(Vec::new()) };
+    let Some(last) = owners.last().filter(|last| **last > 0 || !lines.is_empty()) else {
+        return Ok(Vec::new());
+    };
     let mut heard = vec![Heard::default(); last + 1];
     readings.iter().zip(owners).for_each(|(it, vantage)| heard[*vantage].absorb(it.heard.clone()));
     for (recording, vantage) in recordings.iter().zip(owners) {
@@ -98,7 +114,7 @@ fn find_edges(
     }
     for (reading, vantage) in readings.iter().zip(owners) {
         for chunk in 0..reading.runs.chunks.len() {
-            reading.runs.load(chunk)?.rows().for_each(|run| edges.add_run(*vantage, &run));
+            reading.runs.load(chunk)?.rows().for_each(|run| edges.add_run(*vantage, &run, lines));
         }
     }
     let mut gaps = edges.finish();
@@ -115,8 +131,23 @@ impl Survey {
         let closing = &Mutex::new(());
         let task = |(at, files): &(usize, Range<usize>)| {
             let (recording, vantage) = (&recordings[*at], owners[*at]);
-            let (files, is_compared) = (files.clone(), vantages.len() > 1);
-            Task { inputs, problems, window, recording, vantage, files, is_compared, closing }
+            let (files, is_raced) = (files.clone(), vantages.len() > 1);
+            let line_search = match owners.iter().filter(|it| **it == vantage).nth(1) {
+                _ if !may_have_lines(recording) => LineSearch::Never,
+                Some(_) => LineSearch::Always,
+                None => LineSearch::Alone(None, 0),
+            };
+            Task {
+                inputs,
+                problems,
+                window,
+                recording,
+                vantage,
+                files,
+                is_raced,
+                line_search,
+                closing,
+            }
         };
         let expect = |plan: &[(usize, Range<usize>)]| {
             problems
@@ -126,25 +157,38 @@ impl Survey {
             plan.par_iter().with_max_len(1).map(|it| Reading::of(&task(it), None)).collect()
         };
 
-        let first =
-            |at: usize| (at, first_files(&recordings[at], window, (&mut sites, owners[at])));
+        // Manifests number an object as the protocol that it was recorded as.
+        let is_misdescribed =
+            |it: &Recording| inputs.protocol.is_some_and(|stated| it.protocols != [stated]);
+        let first = |at: usize| match &recordings[at] {
+            recording if is_misdescribed(recording) => (at, 0..recording.inputs.len()),
+            recording => (at, first_files(recording, window, (&mut sites, owners[at]))),
+        };
         let mut plan: Vec<_> = (0..recordings.len()).map(first).collect();
         let mut race = Race::new(vantages.len());
+        let mut line_races = Vec::from_iter(vantages.iter().map(|_| LineRace::default()));
         expect(&plan);
-        let mut readings = if vantages.len() > 1 {
+        let mut readings = if vantages.len() > 1 || recordings.iter().any(may_have_lines) {
             let read =
                 |at: usize, outlet: &mut Outlet<'_, _>| Reading::of(&task(&plan[at]), Some(outlet));
-            interleave(&recordings, read, &mut Racing(&mut race, &owners))?
+            interleave(
+                &recordings,
+                read,
+                &mut Racing { race: &mut race, line_races: &mut line_races, owners: &owners },
+            )?
         } else {
             read(&plan)?
         };
         // The gaps that were found say which other objects bear on them. Those at edges are followed
         // only once, since each object of an outage leads on to the next.
         let mut sought = Sought::default();
-        let mut edges = find_edges(&recordings, &readings, &owners, window, &mut sought)?;
+        sites.lines = find_lines(&recordings, &readings, &owners, &line_races);
+        let mut edges =
+            find_edges(&recordings, &readings, &owners, window, &sites.lines, &mut sought)?;
         edges.iter().for_each(|it| sought.add(once(&it.row)));
         loop {
             readings.iter().for_each(|it| sought.absorb(&it.sought));
+            sought.spread_over(&sites.lines);
             let wider = |at: usize| {
                 let Reading { ref files, has_clean_gap, .. } = readings[at];
                 (at, sought.files(&recordings[at], &Read { files: files.clone(), has_clean_gap }))
@@ -158,17 +202,23 @@ impl Survey {
             for ((at, _), reading) in plan.iter().zip(read(&plan)?) {
                 readings[*at] = reading;
             }
-            edges = find_edges(&recordings, &readings, &owners, window, &mut sought)?;
+            sites.lines = find_lines(&recordings, &readings, &owners, &line_races);
+            edges = find_edges(&recordings, &readings, &owners, window, &sites.lines, &mut sought)?;
         }
         readings.iter_mut().for_each(|it| sites.absorb(std::mem::take(&mut it.sites)));
         sites.rivals =
             readings.iter_mut().map(|it| std::mem::take(&mut it.overrun_claims)).collect();
         for EdgeGap { vantage, row, .. } in &edges {
             let own = (0..owners.len()).filter(|at| owners[*at] == *vantage);
-            let is_other_feed = |at: &usize| recordings[*at].feed.as_deref() != Some(&row.feed);
-            readings[own.min_by_key(is_other_feed).expect("it has one")].count(once(row));
+            let is_other_feed = |at: &usize| {
+                let has_stream =
+                    readings[*at].streams.contains_key(&(row.instance(), row.group_addr));
+                (recordings[*at].feed.as_deref() != Some(&row.feed), !has_stream)
+            };
+            let at = own.min_by_key(is_other_feed).expect("it has one");
+            readings[at].count(once(row));
         }
-        Ok(Self { window, vantages, recordings, owners, readings, edges, sites, race })
+        Ok(Self { window, vantages, recordings, owners, readings, edges, sites, race, line_races })
     }
 
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> + Clone {
@@ -183,6 +233,14 @@ impl Survey {
     /// The least and greatest receive time in the window.
     pub fn span_ns(&self) -> Option<Span> {
         hull(self.readings.iter().filter_map(|it| it.span_ns))
+    }
+
+    pub fn protocol(&self, stream: Stream) -> Protocol {
+        self.readings
+            .iter()
+            .find_map(|it| it.streams.get(&stream))
+            .map(|it| it.0)
+            .unwrap_or_default()
     }
 
     pub fn name(&self, vantage: usize) -> &str {

@@ -230,6 +230,7 @@ impl World {
             src: SocketAddrV4::new(self.source_addr, if sent.kind == Kind::Rival { 2 } else { 1 }),
             dst: SocketAddrV4::new(self.group, synth::PORTS[sent.role as usize]),
             role: sent.role,
+            protocol: Protocol::DOUBLEZERO,
             ttl: 1,
             payload: &header.encode(),
             wire_len: 24,

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use dz_sequence::{Fact, Run};
 use dz_wire::sequence::{Arrival, Tracker};
-use dz_wire::{Header, HeaderFields};
 
 use crate::vantage::*;
 use crate::world::{World, each_seed};
@@ -82,15 +81,10 @@ fn the_health_counters_find_what_the_engine_does() {
         let world = World::new(seed, false);
         let mut arrivals = world.envelopes();
         arrivals.retain(|it| it.role == dz_wire::PortRole::Mktdata);
-        let headers = arrivals.iter().map(|it| {
-            let (reset_count, send_ns) = ((it.session >> 40) as u8, it.send_ns.unwrap_or(0));
-            HeaderFields { reset_count, sequence: it.seq, send_ns, ..Default::default() }.encode()
-        });
-        let headers = Vec::from_iter(headers);
-        let mut tracker = Tracker::new(Header::new(&headers[0]).unwrap());
+        let mut tracker = Tracker::new(&arrivals[0]);
         let (mut eras, mut missing, mut duplicates) = (1, 0, 0);
-        for header in &headers[1..] {
-            match tracker.track(Header::new(header).unwrap()) {
+        for arrival in &arrivals[1..] {
+            match tracker.track(arrival) {
                 Arrival::InOrder => {}
                 Arrival::Gap { missing: more } => missing += more,
                 Arrival::Reordered => missing -= 1,

@@ -15,6 +15,7 @@ pub fn envelope(role: PortRole, seq: u64, ns: u64) -> Envelope {
         destination: SocketAddrV4::new(dz_wire::synth::GROUP, role as u16),
         channel_id: 0,
         role,
+        protocol: Default::default(),
         feed: None,
         session: 0,
         seq,

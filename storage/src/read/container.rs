@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use dz_wire::packet::{Inspection, Link};
 use dz_wire::{
-    Cause, DropScope, Ending, Loss, Note, PortRole, SECOND, Section, SegmentId, StampKind,
+    Cause, DropScope, Ending, Loss, Note, PortRole, Protocol, SECOND, Section, SegmentId, StampKind,
 };
 
 use super::{Packet, PacketObserver};
@@ -38,6 +38,7 @@ enum Format {
 
 struct Interface {
     link: Option<Link>,
+    link_type: u16,
     role: Option<PortRole>,
     snap_len: usize,
     /// As `if_tsresol` has it: a negative power of ten, or of two if the top bit is set.
@@ -66,6 +67,7 @@ struct Open {
     /// The interfaces that are read.
     wanted: RangeInclusive<u32>,
     drop_scope: Option<DropScope>,
+    protocol: Option<Protocol>,
     stamp_kind: StampKind,
     /// Of a packet that is not marked.
     inspection: Inspection,
@@ -132,6 +134,7 @@ impl Container {
             has_notes: false,
             wanted: 0..=u32::MAX,
             drop_scope: section.drop_scope,
+            protocol: section.protocol,
             stamp_kind: StampKind::ApplicationFallback,
             inspection: if section.watches_host { Inspection::Passed } else { Inspection::NotDone },
             first_packet: self.packets,
@@ -156,8 +159,15 @@ impl Container {
         let Some(link_type) = order.u32(bytes, 20) else { return Ok(None) };
         self.format = Format::Classic(order);
         self.begin_section(&Section::default(), to);
-        let link = Link::from_type(link_type & 0xFFFF);
-        self.interfaces.push(Interface { link, role: None, snap_len: 0, resolution, offset_ns: 0 });
+        let (link, link_type) = (Link::from_type(link_type & 0xFFFF), link_type as u16);
+        self.interfaces.push(Interface {
+            link,
+            link_type,
+            role: None,
+            snap_len: 0,
+            resolution,
+            offset_ns: 0,
+        });
         Ok(Some(CLASSIC_HEADER_LEN))
     }
 
@@ -224,6 +234,8 @@ impl Container {
             recv_ns: interface.nanoseconds(view.stamp),
             stamp_kind: open.stamp_kind,
             link: interface.link,
+            link_type: interface.link_type,
+            protocol: open.protocol,
             frame: view.data,
             wire_len: view.wire_len,
             role: interface.role,
@@ -286,13 +298,23 @@ impl Container {
         };
         let Some(block) = framed(bytes, order)? else { return Ok(None) };
         let mut comments: Vec<_> = order.comments(options_from(block, 24)).collect();
+        // It keeps its first input's header, whoever recorded the other packets.
+        let is_mergecap = |(code, value): (u16, &[u8])| {
+            code == SHB_APPLICATION && value.to_ascii_lowercase().starts_with(b"mergecap")
+        };
+        let is_merged = order.options(options_from(block, 24)).any(is_mergecap)
+            || comments.iter().any(|it| it.contains("File created by merging"));
+        let merged_protocol =
+            is_merged.then(|| comment::section(&std::mem::take(&mut comments)).0.protocol);
         let members = comment::members(&comments);
         let selected = self.selected.and_then(|it| Some((it, members.get(it as usize)?)));
         if !members.is_empty() {
             self.members = members.iter().map(|it| comment::section(it).0).collect();
             comments = selected.map(|(_, own)| own.clone()).unwrap_or_default();
         }
-        let (section, version) = comment::section(&comments);
+        let (mut section, version) = comment::section(&comments);
+        section.protocol =
+            section.protocol.or(merged_protocol.flatten().filter(|it| !it.is_doublezero()));
         if let Some(version) = version.filter(|version| *version > FORMAT_VERSION) {
             return Err(Fault::Newer(version));
         }
@@ -391,8 +413,10 @@ fn interface(block: &[u8], order: Order) -> Option<Interface> {
             .map(|(_, value)| value)
     };
     let offset = option(IF_TSOFFSET).and_then(|value| order.u64(value, 0)).unwrap_or(0);
+    let link_type = order.u16(block, 8)?;
     Some(Interface {
-        link: Link::from_type(order.u16(block, 8)?.into()),
+        link: Link::from_type(link_type.into()),
+        link_type,
         role: option(IF_NAME).and_then(|name| str::from_utf8(name).ok()?.parse().ok()),
         snap_len: order.u32(block, 12)? as usize,
         resolution: option(IF_TSRESOL).and_then(|value| value.first().copied()).unwrap_or(6),

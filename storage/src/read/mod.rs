@@ -1,8 +1,12 @@
 //! Reads objects and any other pcap or pcapng file, compressed or not.
 
 mod ahead;
+mod census;
 mod container;
+mod copies;
 mod decoder;
+mod destinations;
+mod formats;
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -10,12 +14,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use dz_wire::packet::{Inspection, Link};
-use dz_wire::{Ending, Flow, Note, Observer, PortRole, Section, Source, StampKind};
-use fs_err as fs;
+use dz_wire::{Ending, Flow, Note, Observer, PortRole, Protocol, Section, Source, StampKind};
 
+pub use census::{Census, Flaws};
 pub(crate) use container::note_in;
 use container::{Container, Fault};
-pub use decoder::{Decoder, Flaws};
+pub use decoder::{Aliases, Decoder};
 
 /// Small enough to stay in cache between decompression and parsing.
 const BUFFER_LEN: usize = 256 << 10;
@@ -27,10 +31,14 @@ pub struct Packet<'a> {
     pub stamp_kind: StampKind,
     /// `None` for a link type that cannot be decoded.
     pub link: Option<Link>,
+    /// As the file numbers it.
+    pub link_type: u16,
     pub frame: &'a [u8],
     pub wire_len: u32,
     /// From the interface's name, in an object.
     pub role: Option<PortRole>,
+    /// If the file says.
+    pub protocol: Option<Protocol>,
     pub drops_before: u64,
     pub inspection: Inspection,
 }
@@ -48,8 +56,12 @@ pub trait PacketObserver {
 pub enum ReadError {
     #[error(transparent)]
     Io(#[from] io::Error),
-    #[error("{path}: not a pcap or pcapng file, plain or compressed with zstd or gzip")]
-    NotACapture { path: PathBuf },
+    #[error("{path}: not a pcap or pcapng file{what}")]
+    NotACapture {
+        path: PathBuf,
+        /// What it is, as the rest of that sentence.
+        what: &'static str,
+    },
     #[error("{path}: torn at offset {offset}, after {packets} whole packets; the rest is missing")]
     Torn { path: PathBuf, offset: u64, packets: u64 },
     #[error("{path}: corrupt at offset {offset}, after {packets} packets: {what}")]
@@ -87,7 +99,7 @@ impl<R: Read> Read for Counted<R> {
 
 impl CaptureFile {
     pub fn open(path: &Path) -> Result<Self, ReadError> {
-        Self::from_reader(path, fs::File::open(path)?)
+        Self::from_reader(path, crate::pipes::open(path)?)
     }
 
     /// `path` only names the input in errors.
@@ -99,7 +111,10 @@ impl CaptureFile {
             [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => {
                 Box::new(zstd::Decoder::with_buffer(input)?)
             }
-            [0x1F, 0x8B, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
+            // niffler refuses fewer bytes.
+            [_, _, _, _, _, ..] => {
+                niffler::send::get_reader(Box::new(input)).map_err(io::Error::other)?.0
+            }
             _ => Box::new(input),
         };
         let (held, offset, ended, progress, container, decoder) = Default::default();
@@ -186,7 +201,9 @@ impl CaptureFile {
         self.container.end_section(ending, observer);
         let (path, offset, packets) = (self.path.clone(), self.offset, self.packets());
         outcome.map_err(|fault| match fault {
-            Fault::NotACapture => ReadError::NotACapture { path },
+            Fault::NotACapture => {
+                ReadError::NotACapture { path, what: formats::named(&self.buffer[..self.held]) }
+            }
             Fault::Torn => ReadError::Torn { path, offset, packets },
             Fault::Corrupt(what) => ReadError::Corrupt { path, offset, packets, what },
             Fault::Newer(version) => ReadError::Newer { path, version },

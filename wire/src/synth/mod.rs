@@ -194,6 +194,7 @@ impl Publisher {
         self.encode(sequence, reset_count, now_ns);
 
         let datagram = Datagram {
+            protocol: crate::Protocol::DOUBLEZERO,
             recv_ns: now_ns,
             stamp_kind: match self.index % 97 {
                 0 => StampKind::ApplicationFallback,
@@ -296,9 +297,9 @@ mod tests {
             let mut publisher = Publisher::new(Plan { faults: vec![fault], ..Plan::new(100) });
             let (mut trackers, mut seen, mut sent) = (HashMap::<_, Tracker>::default(), vec![], 0);
             while let Some(datagram) = publisher.next_datagram() {
-                let (instance, header) = datagram.sequenced().unwrap();
-                let known = trackers.entry(instance).and_modify(|t| seen.push(t.track(header)));
-                known.or_insert_with(|| Tracker::new(header));
+                let it = datagram.envelope().unwrap();
+                let known = trackers.entry(it.instance()).and_modify(|t| seen.push(t.track(&it)));
+                known.or_insert_with(|| Tracker::new(&it));
                 sent += 1;
             }
             seen.retain(|arrival| *arrival != Arrival::InOrder);

@@ -131,6 +131,7 @@ impl Venue {
         };
         self.payload = [&header.encode()[..], &body].concat();
         Datagram {
+            protocol: crate::Protocol::DOUBLEZERO,
             recv_ns: self.now_ns,
             stamp_kind: StampKind::KernelSoftware,
             src: SocketAddrV4::new(self.plan.source_addr, 50000),

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use dz_wire::message::{Message, Messages};
-use dz_wire::{Datagram, Ending, Feed, Header, Note, Observer, PortRole};
+use dz_wire::{Datagram, Ending, Feed, Note, Observer, PortRole};
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
@@ -221,7 +221,7 @@ impl Position {
 impl Observer for Archived {
     fn datagram(&mut self, datagram: &Datagram<'_>) {
         let is_inside = u64::from(self.window.contains(&datagram.recv_ns));
-        let Some(header) = Header::new(datagram.payload) else {
+        let Some(header) = datagram.header() else {
             return self.unread.undecodable += is_inside;
         };
         match self.feeds.iter_mut().find(|it| it.listener.feed.magic() == header.magic()) {

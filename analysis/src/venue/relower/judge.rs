@@ -187,14 +187,24 @@ impl Evidence<'_> {
 
     /// Messages with one timestamp may be alike, and pair otherwise once the rest of them have come.
     /// So a pair waits while its timestamp is that of a message that stays, or of the latest.
-    fn count_identical(&self, case: &Case<'_>, pairs: &[[usize; 2]], staying: &mut Staying, report: &mut Report) {
+    fn count_identical(
+        &self,
+        case: &Case<'_>,
+        pairs: &[[usize; 2]],
+        staying: &mut Staying,
+        report: &mut Report,
+    ) {
         let [ours, theirs] = case.sides;
         let unsettled = [VENUE, WIRE].map(|side| {
             let (items, stays) = (case.sides[side], |at: &usize| staying[side][*at]);
-            let latest = items.len().checked_sub(1).filter(|at| items[*at].reached_ns > self.round.passed_ns);
+            let latest = items
+                .len()
+                .checked_sub(1)
+                .filter(|at| items[*at].reached_ns > self.round.passed_ns);
             let mut near = vec![false; items.len()];
             for at in (0..items.len()).filter(stays).chain(latest) {
-                let is_alike = |other: &usize| items[*other].body.timestamp == items[at].body.timestamp;
+                let is_alike =
+                    |other: &usize| items[*other].body.timestamp == items[at].body.timestamp;
                 let later = (at..items.len()).take(SEARCH_MAX).take_while(is_alike);
                 let earlier = (0..at).rev().take(SEARCH_MAX).take_while(is_alike);
                 later.chain(earlier).for_each(|other| near[other] = true);

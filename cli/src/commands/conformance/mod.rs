@@ -128,7 +128,8 @@ impl Args {
     }
 
     fn judge(&self, problems: &Problems) -> anyhow::Result<Judged> {
-        let (options, mut recordings) = (self.judging.options()?, self.inputs.find(problems));
+        let (options, mut recordings) =
+            (self.judging.options()?, self.inputs.find_decodable(problems)?);
         let has_name = |it: &Recording| it.feed.is_some() && it.feed == self.feed;
         let is_named = recordings.iter().any(has_name);
         recordings.retain(|it| !is_named || has_name(it));
@@ -161,18 +162,18 @@ impl Args {
         }
     }
 
-    fn read(
+    fn read<'a>(
         &self,
-        recordings: &[Recording],
+        recordings: &'a [Recording],
         options: &Options,
         only: Option<Feed>,
         problems: &Problems,
     ) -> anyhow::Result<Judged> {
         let ports: Vec<_> =
             self.inputs.stated_ports.clone().into_iter().map(|(port, _)| port).collect();
-        let read = |recording| {
+        let read = |recording: &'a Recording| {
             let judge = Judge::new(Options {
-                finds_roles: ports.is_empty() && is_foreign(recording),
+                finds_roles: ports.is_empty() && recording.is_foreign(),
                 ..options.clone()
             });
             let mut reader = Reader { judge, group: self.group, ports: &ports, left_out: 0 };
@@ -192,10 +193,6 @@ impl Args {
 }
 
 /// Its files do not say which port has which role.
-pub fn is_foreign(recording: &Recording) -> bool {
-    recording.identity.recorder.is_empty()
-}
-
 /// The status still counts when whoever was reading has seen enough.
 fn print(text: &str) -> anyhow::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {

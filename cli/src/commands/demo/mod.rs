@@ -64,7 +64,7 @@ impl Args {
 
         let (problems, mut out) = (told_problems(), crate::text::stdout());
         let archives = SITES.map(|site| completed(&self.out, site));
-        let inputs = Inputs(dz_query::Inputs::at(archives.to_vec()));
+        let inputs = Inputs::from(dz_query::Inputs::at(archives.to_vec()));
         let survey = Survey::of(&inputs, &Scope::ALL, &problems)?;
         let (report, page) =
             (Report::of(&survey, &Narrowing::default(), &problems)?, self.out.join(PAGE));

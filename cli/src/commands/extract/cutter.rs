@@ -89,7 +89,7 @@ impl<'a, 'b> Cutter<'a, 'b> {
             Ok(())
         })?;
         later.into_iter().for_each(|loss| cutter.loss(loss));
-        problems.left_out(recording, cutter.decoder.flaws);
+        problems.left_out(recording, cutter.decoder);
         Ok(cutter.strangers)
     }
 
@@ -110,15 +110,22 @@ impl PacketObserver for Cutter<'_, '_> {
         let is_grouped = packet.role.is_some() || ip.is_some_and(|ip| ip.dst().is_multicast());
         let as_arrived = self.keeps_packets && (is_grouped || !is_fragment);
         let (mut role, mut is_a_feeds) = (packet.role, is_fragment && is_grouped);
+        let copies = self.decoder.copies();
         let flaw = self.decoder.decode(packet, |datagram| {
             (role, is_a_feeds) = (Some(datagram.role), true);
             if is_inside && !as_arrived && picker.selection.takes(datagram) {
-                let carrier = ip.and_then(|ip| ip.udp().or_else(|| ip.tunnelled()?.udp()));
-                let is_alone = carrier.is_some_and(|it| it.wire_len == datagram.wire_len);
-                let is_plain = ip.is_some_and(|ip| ip.udp().is_some());
+                let is_it = |it: Udp<'_>| {
+                    (it.src, it.dst, it.wire_len) == (datagram.src, datagram.dst, datagram.wire_len)
+                };
+                let is_plain = ip.and_then(Ipv4::udp).is_some_and(is_it);
+                let is_alone =
+                    is_plain || ip.and_then(|ip| ip.tunnelled()?.udp()).is_some_and(is_it);
                 match is_fragment || !is_alone || (picker.merging && !is_plain) {
                     true => picker.keep_rebuilt(batch, packet, datagram),
-                    false => picker.keep(batch, &Packet { role, ..*packet }),
+                    false => picker.keep(
+                        batch,
+                        &Packet { role, protocol: Some(datagram.protocol), ..*packet },
+                    ),
                 }
             }
         });
@@ -127,10 +134,11 @@ impl PacketObserver for Cutter<'_, '_> {
             let is_corrupt = flaw == Some(Flaw::Corrupt) && !is_fragment;
             let inspection = if is_corrupt { Inspection::BadChecksum } else { packet.inspection };
             picker.keep(batch, &Packet { role, inspection, ..*packet });
-        } else if let Some(flaw) = flaw {
+        } else if let Some(flaw) = flaw.filter(|it| *it != Flaw::Unfit) {
             picker.note(batch, &Note::Unreadable { flaw, at_ns: packet.recv_ns });
         }
-        let is_known = is_a_feeds || packet.role.is_some() || is_fragment;
+        let is_known =
+            is_a_feeds || packet.role.is_some() || is_fragment || self.decoder.copies() > copies;
         self.strangers += u64::from(is_inside && !is_known);
     }
 
@@ -157,9 +165,14 @@ impl Picker<'_> {
 
     #[cold]
     fn keep_rebuilt(&mut self, batch: &mut Batch<Item>, last: &Packet<'_>, whole: &Datagram<'_>) {
-        let Datagram { src, dst, ttl, payload, wire_len, role, .. } = *whole;
+        let Datagram { src, dst, ttl, payload, wire_len, role, protocol, .. } = *whole;
         let headers = Udp { src, dst, ttl, payload, wire_len }.sendable_headers();
-        let packet = Packet { role: Some(role), inspection: Inspection::Passed, ..*last };
+        let packet = Packet {
+            role: Some(role),
+            protocol: Some(protocol),
+            inspection: Inspection::Passed,
+            ..*last
+        };
         self.push(batch, &packet, (&headers, payload), wire_len + HEADERS_LEN as u32);
     }
 

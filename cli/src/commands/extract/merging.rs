@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::rc::Rc;
 
-use dz_analysis::incident::{Copy, Difference, Holding, Merger, SendClock};
+use dz_analysis::incident::{Arbiter, Copy, Difference, Holding, Merger, NumberOrder, SendClock};
 use dz_analysis::loss::{LossFold, Opening};
 use dz_query::interleave::{Batch, Consumer};
 use dz_schemas::GapRow;
 use dz_storage::excerpt::{ExcerptWriter, Member};
 use dz_storage::{Packet, Recording, format_micros};
 use dz_wire::packet::Link;
-use dz_wire::{Datagram, Identity, Observer, Section};
+use dz_wire::{Datagram, Identity, Section};
 
 use super::cutter::{Item, packet_at};
 use crate::text::{counted, number, plain, table};
@@ -23,6 +23,7 @@ type Handle = (Rc<Batch<Item>>, usize);
 
 pub struct Merging<W> {
     clock: SendClock,
+    order: NumberOrder,
     merger: Merger<Handle>,
     written: Written<W>,
 }
@@ -31,6 +32,8 @@ pub struct Merging<W> {
 struct Written<W> {
     writer: ExcerptWriter<W>,
     fold: LossFold,
+    /// Set if lines are being merged.
+    arbiter: Option<Arbiter>,
     now_ns: u64,
     outcome: Outcome,
 }
@@ -38,7 +41,9 @@ struct Written<W> {
 #[derive(Default)]
 pub struct Outcome {
     pub datagrams: u64,
+    unjudged: u64,
     missing: u64,
+    counts_messages: bool,
     gaps: u64,
     /// The longest gaps.
     worst: Vec<GapRow>,
@@ -56,6 +61,7 @@ pub fn member(members: &[Member]) -> Member {
     let section = Section {
         identity: Some(Identity { site, recorder: "merged".into(), ..Default::default() }),
         feed: feeds.pop_first().flatten().filter(|_| feeds.is_empty()),
+        protocol: sections().map(|it| it.protocol).reduce(|a, b| a.filter(|_| a == b)).flatten(),
         ..Default::default()
     };
     Member { section, stamp_kind: members.first().map(|it| it.stamp_kind).unwrap_or_default() }
@@ -65,15 +71,29 @@ pub fn member(members: &[Member]) -> Member {
 fn decoded(batch: &Batch<Item>, at: usize) -> Option<(Packet<'_>, Datagram<'_>)> {
     let packet = packet_at(batch, at)?;
     let udp = Link::Ethernet.ipv4(packet.frame)?.udp()?;
-    Some((packet, udp.received(packet.recv_ns, packet.stamp_kind, packet.role?, 0)))
+    Some((
+        packet,
+        udp.received(packet.recv_ns, packet.stamp_kind, packet.role?, packet.protocol?, 0),
+    ))
 }
 
 impl<W: Write> Merging<W> {
-    pub fn new(writer: ExcerptWriter<W>, lanes: usize) -> Self {
+    pub fn new(writer: ExcerptWriter<W>, lanes: usize, has_lines: bool) -> Self {
         let mut fold = LossFold::default();
         fold.open(&Opening::default());
-        let written = Written { writer, fold, now_ns: 0, outcome: Outcome::default() };
-        Self { clock: SendClock::new(lanes), merger: Merger::new(lanes), written }
+        let written = Written {
+            writer,
+            fold,
+            arbiter: has_lines.then(Arbiter::default),
+            now_ns: 0,
+            outcome: Outcome::default(),
+        };
+        Self {
+            clock: SendClock::new(lanes),
+            order: NumberOrder::default(),
+            merger: Merger::new(lanes),
+            written,
+        }
     }
 
     pub fn finish(mut self) -> io::Result<(ExcerptWriter<W>, Outcome)> {
@@ -90,8 +110,8 @@ impl<W: Write> Consumer<Item> for Merging<W> {
     #[inline]
     fn rank(&mut self, lane: usize, batch: &Batch<Item>, at: usize) -> u64 {
         let times = |at| {
-            let (instance, header) = decoded(batch, at)?.1.sequenced()?;
-            Some((instance.source_addr, header.send_ns(), batch.items[at].0))
+            let envelope = decoded(batch, at)?.1.envelope()?;
+            Some((*envelope.source.ip(), envelope.send_ns?, batch.items[at].0))
         };
         if at == 0 && !self.clock.knows(lane) {
             self.clock.introduce(lane, &Vec::from_iter((0..batch.items.len()).filter_map(times)));
@@ -111,6 +131,8 @@ impl<W: Write> Consumer<Item> for Merging<W> {
         at: usize,
     ) -> anyhow::Result<()> {
         if let Some((_, datagram)) = decoded(batch, at) {
+            let untimed = datagram.envelope().filter(|it| it.send_ns.is_none());
+            let rank = untimed.map_or(rank, |it| self.order.rank(&it, rank));
             self.merger.offer(rank, &datagram, Copy { lane, handle: (batch.clone(), at) });
         }
         Ok(self.merger.release(false, |copy| self.written.write(&copy.handle))?)
@@ -123,7 +145,15 @@ impl<W: Write> Written<W> {
         let Some((packet, datagram)) = decoded(batch, *at) else { return Ok(()) };
         // The stamps come from several clocks, and the fold's time must not leap back and forth.
         self.now_ns = self.now_ns.max(datagram.recv_ns);
-        self.fold.datagram(&Datagram { recv_ns: self.now_ns, ..datagram });
+        if let Some(envelope) = (Datagram { recv_ns: self.now_ns, ..datagram }).envelope() {
+            let counts_messages = envelope.protocol.counts_messages();
+            if self.arbiter.as_mut().is_some_and(|it| counts_messages && !it.is_needed(&envelope)) {
+                return Ok(());
+            }
+            self.outcome.counts_messages |= counts_messages;
+            self.fold.take(&envelope);
+        }
+        self.outcome.unjudged += u64::from(!datagram.protocol.is_judged());
         if !self.fold.findings.gaps.is_empty() {
             self.take_gaps();
         }
@@ -156,10 +186,16 @@ impl Outcome {
         let rows = self.holdings.iter().enumerate().map(row);
         let mut lines = vec![table(["from", "feed", ">held", ">only there"], rows).to_string()];
 
-        if self.gaps == 0 {
+        if self.gaps == 0 && self.unjudged > 0 {
+            lines.push(format!(
+                "No gap was found, but {} went unjudged.",
+                counted(self.unjudged, "datagram")
+            ));
+        } else if self.gaps == 0 {
             lines.push("No sequence number is missing.".into());
         } else {
-            let (missing, gaps) = (counted(self.missing, "datagram"), counted(self.gaps, "gap"));
+            let unit = if self.counts_messages { "message" } else { "datagram" };
+            let (missing, gaps) = (counted(self.missing, unit), counted(self.gaps, "gap"));
             let some =
                 if self.gaps > ROWS_SHOWN as u64 { ", of which the longest are" } else { "" };
             lines.push(format!("Still missing: {missing}, in {gaps}{some}:"));

@@ -36,7 +36,7 @@ pub struct Args {
     inputs: Inputs,
     #[command(flatten)]
     output: Output,
-    /// Write each datagram once, in the order sent, from whichever site has it
+    /// Write each datagram once, in the order sent, from whichever site or line has it
     #[arg(long)]
     merge: bool,
     #[command(flatten)]
@@ -74,7 +74,7 @@ impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let problems = told_problems();
         self.selection.matcher()?;
-        let recordings =
+        let mut recordings =
             self.inputs.find_in(&self.narrowing.scope()?, Context::Declared, &problems)?;
         self.output.check(recordings.iter().flat_map(|it| &it.inputs).map(|it| &*it.path))?;
         if recordings.is_empty() && !problems.list().is_empty() {
@@ -85,6 +85,7 @@ impl Args {
             "one file holds at most {MEMBERS_MAX} recordings; give fewer inputs, or pass --merge"
         );
         let window = self.narrowing.window();
+        let has_lines = self.merge && self.inputs.join_lines(&mut recordings, window, u64::MAX)?;
         let files = || recordings.iter().flat_map(|it| &it.inputs);
         problems.expect(files().filter(|it| it.overlaps(window)));
 
@@ -100,11 +101,11 @@ impl Args {
             let read = |lane: usize, outlet: &mut Outlet<'_, _>| {
                 Cutter::read(&request, &recordings[lane], &problems, outlet)
             };
-            let members: Vec<_> = recordings.iter().map(member).collect();
+            let members: Vec<_> = recordings.iter().map(|it| member(it, &self.inputs)).collect();
             let writer = if self.merge {
                 let writer =
                     ExcerptWriter::new(out, format, &[merging::member(&members)], &made_by);
-                let mut consumer = Merging::new(writer, recordings.len());
+                let mut consumer = Merging::new(writer, recordings.len(), has_lines);
                 strangers = interleave(&recordings, read, &mut consumer)?.into_iter().sum();
                 let (writer, outcome) = consumer.finish()?;
                 (packets, merged) = (outcome.datagrams, outcome.describe(&recordings));
@@ -150,15 +151,17 @@ impl Args {
     }
 }
 
-fn member(recording: &Recording) -> Member {
+fn member(recording: &Recording, inputs: &Inputs) -> Member {
     let first = recording.inputs.first().and_then(|it| it.input().ok());
     let section = Section {
         identity: Some(recording.identity.clone()),
         feed: recording.feed.clone(),
+        // Several are recognised again when it is read.
+        protocol: Some(inputs.protocols(recording)).filter(|it| it.len() == 1).map(|it| it[0]),
         chain: None,
         ..first.map(|it| it.section).unwrap_or_default()
     };
-    let stamp_kind = match recording.identity.recorder.is_empty() {
+    let stamp_kind = match recording.is_foreign() {
         true => StampKind::ApplicationFallback,
         false => StampKind::KernelSoftware,
     };

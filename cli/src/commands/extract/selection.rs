@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use dz_wire::{Datagram, Header, PortRole};
+use dz_wire::{Datagram, Envelope, PortRole};
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -55,12 +55,15 @@ impl Selection {
         fn is_among<T: PartialEq>(wanted: &[T], value: Option<T>) -> bool {
             wanted.is_empty() || value.is_some_and(|it| wanted.contains(&it))
         }
-        let header = Header::new(datagram.payload);
+        // Any of a datagram's numbers may be in the range.
+        let has_any = |seq: &RangeInclusive<u64>, it: Envelope| {
+            it.seq <= *seq.end() && *seq.start() <= it.seq.max(it.end().saturating_sub(1))
+        };
+        let envelope = datagram.envelope();
         is_among(&self.source, Some(*datagram.src.ip()))
             && is_among(&self.role, Some(datagram.role))
-            && is_among(&self.channel, header.map(Header::channel_id))
-            && (self.seq.as_ref())
-                .is_none_or(|seq| header.is_some_and(|it| seq.contains(&it.sequence())))
+            && is_among(&self.channel, envelope.map(|it| it.channel_id))
+            && (self.seq.as_ref()).is_none_or(|seq| envelope.is_some_and(|it| has_any(seq, it)))
     }
 
     pub fn matcher(&self) -> anyhow::Result<Option<Matcher>> {

@@ -4,14 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use dz_analysis::incident::Stream;
 use dz_query::Problems;
-use dz_query::report::{Count, GapSummary, Ruled, Silence, Span, Survey, hull};
+use dz_query::report::{Count, GapSummary, LineSet, Part, Ruled, Silence, Span, Survey, hull};
 use dz_schemas::{Reason, Verdict};
 use dz_storage::{Window, format_micros};
-use dz_wire::{Cause, ChannelInstance, Loss};
+use dz_wire::{Cause, ChannelInstance, Loss, Protocol};
 
 use super::warnings::{uncovered, warnings};
 use crate::commands::inputs::Narrowing;
 use crate::text::{counted, duration, number, series};
+
+const GROUPS_NAMED: usize = 4;
+const WARNINGS_SHOWN: usize = 10;
 
 /// Everything that a person is told.
 pub struct Report<'a> {
@@ -23,6 +26,7 @@ pub struct Report<'a> {
     pub(super) span_ns: Span,
     pub(super) summary: GapSummary,
     pub(super) silences: Vec<Silence<'a>>,
+    pub(super) line_sets: Vec<LineSet<'a>>,
     on_several_groups: BTreeSet<ChannelInstance>,
 }
 
@@ -32,6 +36,11 @@ pub struct Finding {
     pub count: Count,
     /// As in "7 at ams and 7 at fra".
     pub places: String,
+}
+
+/// What a protocol's numbers count.
+pub fn unit(protocol: Protocol) -> &'static str {
+    if protocol.counts_messages() { "message" } else { "datagram" }
 }
 
 /// Who a verdict blames, to follow "lost".
@@ -65,7 +74,17 @@ impl<'a> Report<'a> {
         let streams = Vec::from_iter(BTreeSet::from_iter(streams));
         let repeated = streams.windows(2).filter(|pair| pair[0].0 == pair[1].0);
         let on_several_groups = repeated.map(|pair| pair[0].0).collect();
-        Ok(Self { survey, narrowed, problems, span_ns, summary, silences, on_several_groups })
+        let line_sets = survey.line_sets()?;
+        Ok(Self {
+            survey,
+            narrowed,
+            problems,
+            span_ns,
+            summary,
+            silences,
+            line_sets,
+            on_several_groups,
+        })
     }
 
     /// The longest gaps, longest first.
@@ -92,11 +111,14 @@ impl<'a> Report<'a> {
         totals
     }
 
-    /// As `192.0.2.10/1:40000`, with its group if that is all that tells it from another.
+    /// As `192.0.2.10/1:40000`, with its group if that tells it from another, or is how its
+    /// venue names it.
     pub(super) fn label(&self, (instance, group): Stream) -> String {
         let ChannelInstance { source_addr, channel_id, dst_port } = instance;
         let label = format!("{source_addr}/{channel_id}:{dst_port}");
-        if self.on_several_groups.contains(&instance) {
+        if self.on_several_groups.contains(&instance)
+            || !self.survey.protocol((instance, group)).is_doublezero()
+        {
             format!("{label} to {group}")
         } else {
             label
@@ -125,12 +147,58 @@ impl<'a> Report<'a> {
         if total.gaps == 0 {
             return self.headline_without_gaps();
         }
-        let (missing, gaps) = (counted(total.missing, "datagram"), counted(total.gaps, "gap"));
+        let (missing, gaps) = (counted(total.missing, self.unit()), counted(total.gaps, "gap"));
         let summed = self.summary.counts.keys().filter(|it| it.0.verdict() != Verdict::Publisher);
         match BTreeSet::from_iter(summed.map(|(_, vantage)| vantage)).len() {
             0 | 1 => format!("{missing} missing in {gaps}."),
             count => format!("{missing} missing in {gaps}, summed over {count} recorders."),
         }
+    }
+
+    /// What the gaps' numbers count.
+    pub(super) fn unit(&self) -> &'static str {
+        let streams = self.summary.marks.keys().map(|(_, stream)| *stream);
+        let mut units = BTreeSet::from_iter(streams.map(|it| unit(self.survey.protocol(it))));
+        units.pop_first().filter(|_| units.is_empty()).unwrap_or("sequence number")
+    }
+
+    /// What is left once each line has filled the others' gaps.
+    pub(super) fn arbitration(&self) -> Option<String> {
+        let has_gaps =
+            self.line_sets.iter().flat_map(|it| &it.lines).any(|it| it.instance.gaps > 0);
+        has_gaps.then(|| match self.survey.missing_after_arbitration(&self.line_sets) {
+            0 => "After arbitration between lines, nothing is missing.".into(),
+            left => {
+                format!("After arbitration between lines: {} missing.", counted(left, self.unit()))
+            }
+        })
+    }
+
+    /// How foreign files were sorted into recordings, if there are several.
+    pub(super) fn grouping(&self) -> Option<String> {
+        let foreign = || {
+            self.survey.parts().filter(|it| {
+                it.recording.inputs.iter().all(|it| it.stem().is_none())
+                    && it.recording.is_foreign()
+            })
+        };
+        let describe = |part: Part<'_>| {
+            let (site, files) = (self.survey.name(part.vantage), &part.recording.inputs);
+            let name = |at: usize| files[at].path.file_name().unwrap_or_default().to_string_lossy();
+            match files.len() {
+                1 if site.ends_with(&*name(0)) => format!("{site} alone"),
+                1 => format!("{} as {site}", name(0)),
+                count => {
+                    format!("{count} files in a row, {} to {}, as {site}", name(0), name(count - 1))
+                }
+            }
+        };
+        let more =
+            foreign().count().checked_sub(GROUPS_NAMED + 1).map(|it| format!("{} more", it + 1));
+        let groups =
+            Vec::from_iter(foreign().take(GROUPS_NAMED).map(describe).chain(more)).join("; ");
+        let files: usize = foreign().map(|it| it.recording.inputs.len()).sum();
+        (files > 1).then(|| format!("Grouped: {groups}. --site NAME=PATH overrides that."))
     }
 
     /// Finding no gap is not always an all-clear.
@@ -141,9 +209,18 @@ impl<'a> Report<'a> {
                 "" => "No feed datagrams.".into(),
                 narrowed => format!("No feed datagrams with {narrowed}."),
             }
+        } else if self.survey.parts().all(|it| it.reading.instances.is_empty()) {
+            let datagrams = counted(self.survey.total(|it| it.traffic.total.datagrams), "datagram");
+            format!("{datagrams} came, with no numbers to judge them by.")
+        } else if self.problems.shows_host_loss() {
+            "No gap was found, but some datagrams reached the NIC and not the tunnel.".into()
+        } else if heard_elsewhere.is_some_and(|(silence, other)| silence.part.vantage == other) {
+            "No gap was found, but one line was silent while another was not.".into()
         } else if let Some((silence, other)) = heard_elsewhere {
             let [silent, other] = [silence.part.vantage, other].map(|it| self.survey.name(it));
             format!("No gap was found, but {silent} heard nothing of a channel while {other} did.")
+        } else if let unjudged @ 1.. = self.survey.total(|it| it.unjudged) {
+            format!("No gap was found, but {} went unjudged.", counted(unjudged, "datagram"))
         } else if uncovered(self.survey).is_some() {
             "No gap was found, but the inputs do not cover all of the time.".into()
         } else {
@@ -227,12 +304,19 @@ impl<'a> Report<'a> {
     }
 
     pub(super) fn warnings(&self) -> Vec<String> {
-        warnings(self.survey, self.problems.list().len())
+        let mut all = warnings(self.survey, self.problems);
+        if all.len() > WARNINGS_SHOWN + 1 {
+            let more = all.drain(WARNINGS_SHOWN..).len();
+            all.push(format!("There are {more} more, which --json lists."));
+        }
+        all
     }
 
     pub(super) fn evidence(&self, gap: &Ruled) -> String {
         let Ruled { row, seen_at, absent, withholding, .. } = gap;
-        let holders = series(seen_at.iter().map(|it| self.survey.name(*it)));
+        let holder =
+            |it: &usize| if *it == gap.vantage { "another line" } else { self.survey.name(*it) };
+        let holders = series(seen_at.iter().map(holder));
         let facts = [
             (row.reason == Reason::Blind).then(|| "blind".to_owned()),
             (gap.at_edge && !row.clean && row.reason != Reason::Blind)

@@ -5,12 +5,14 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use dz_analysis::incident::{Distribution, Standing, Stream};
-use dz_query::report::{Part, Ruled, Survey};
+use dz_query::Problems;
+use dz_query::report::{Instance, Part, Ruled, Survey};
 use dz_schemas::{Reason, Time, Verdict};
 use dz_wire::{ChannelInstance, PortRole};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::account::unit;
 use super::warnings::warnings;
 
 /// Something at a vantage, and perhaps of one instance there.
@@ -33,6 +35,14 @@ struct On {
 }
 
 #[derive(Serialize)]
+struct Numbered<'a> {
+    protocol: &'static str,
+    unit: &'static str,
+    #[serde(flatten)]
+    counts: &'a Instance,
+}
+
+#[derive(Serialize)]
 struct Gap<'a> {
     port_role: PortRole,
     reset_count: u8,
@@ -40,6 +50,8 @@ struct Gap<'a> {
     missing_from: u64,
     missing_to: u64,
     missing_count: u64,
+    /// What those numbers count.
+    unit: &'static str,
     verdict: Verdict,
     reason: Reason,
     before_ts: Time,
@@ -114,6 +126,7 @@ fn gap_at<'a>(survey: &'a Survey, gap: &'a Ruled) -> At<'a, Gap<'a>> {
         missing_from: row.missing_from,
         missing_to: row.missing_to,
         missing_count: row.missing_count,
+        unit: unit(survey.protocol((row.instance(), row.group_addr))),
         verdict: row.verdict,
         reason: row.reason,
         before_ts: row.before_ts,
@@ -140,20 +153,53 @@ fn percentiles(distribution: &Distribution) -> Value {
     shares.into_iter().map(|(name, share)| (name, distribution.quantile(share))).collect()
 }
 
-pub fn write(out: &mut impl Write, survey: &Survey, errors: &[String]) -> anyhow::Result<()> {
+fn write_lines(doc: &mut Document<'_, impl Write>, survey: &Survey) -> anyhow::Result<()> {
+    let (sets, none) = (survey.line_sets()?, &Standing::default());
+    let lines = sets.iter().enumerate().flat_map(|(nth, set)| {
+        set.lines.iter().map(move |line| {
+            let Standing { lead, ties } = line.standing.unwrap_or(none);
+            let rest = json!({
+                "set": nth,
+                "datagrams": line.instance.datagrams,
+                "missing": line.instance.missing,
+                "missing_after_arbitration": set.missing_after_arbitration,
+                "first": lead.count(),
+                "tied": ties,
+                "lead_ns": percentiles(lead),
+            });
+            at(survey, (set.vantage, Some(line.feed)), Some(line.stream), rest)
+        })
+    });
+    doc.list("lines", lines)?;
+    doc.value("missing_after_arbitration", survey.missing_after_arbitration(&sets))
+}
+
+pub fn write(out: &mut impl Write, survey: &Survey, problems: &Problems) -> anyhow::Result<()> {
     let (mut doc, parts) = (Document { out, separators: ("{", "") }, survey.parts());
     doc.value("files", survey.total(|it| it.files.len() as u64))?;
     doc.value("packets", survey.total(|it| it.packets))?;
     doc.value("datagrams", survey.total(|it| it.traffic.total.datagrams))?;
     doc.value("untracked_datagrams", survey.total(|it| it.untracked))?;
+    doc.value("unjudged_datagrams", survey.total(|it| it.unjudged))?;
     doc.value("corrupt_datagrams", survey.total(|it| it.flaws.corrupt))?;
     doc.value("start_ts", survey.span_ns().map(|(start, _)| start))?;
     doc.value("end_ts", survey.span_ns().map(|(_, end)| end))?;
+    let recordings = parts.clone().map(|part| {
+        let unnamed = part.recording.inputs.iter().filter(|it| it.stem().is_none());
+        let paths: Value = unnamed.map(|it| it.path.to_string_lossy()).collect();
+        at(survey, place(part), None, json!({ "files": part.reading.files.len(), "paths": paths }))
+    });
+    doc.list("recordings", recordings)?;
     let instances = parts.clone().flat_map(|part| {
         let present = part.reading.instances.iter().filter(|(_, it)| it.is_present());
-        present.map(move |(key, it)| at(survey, (part.vantage, Some(&key.0)), Some(key.1), it))
+        present.map(move |((feed, stream), counts)| {
+            let protocol = survey.protocol(*stream);
+            let rest = Numbered { protocol: protocol.name(), unit: unit(protocol), counts };
+            at(survey, (part.vantage, Some(feed)), Some(*stream), rest)
+        })
     });
     doc.list("instances", instances)?;
+    write_lines(&mut doc, survey)?;
     doc.list_with("gaps", |doc| survey.each_gap(|gap| doc.item(gap_at(survey, &gap))))?;
     let losses = parts.clone().flat_map(|part| {
         part.reading.losses.iter().map(move |loss| at(survey, place(part), None, loss))
@@ -211,7 +257,7 @@ pub fn write(out: &mut impl Write, survey: &Survey, errors: &[String]) -> anyhow
         at(survey, (vantage, None), None, rest)
     });
     doc.list("first_arrivals", standings)?;
-    doc.list("warnings", warnings(survey, errors.len()))?;
-    doc.list("errors", errors)?;
+    doc.list("warnings", warnings(survey, problems))?;
+    doc.list("errors", problems.list())?;
     Ok(writeln!(doc.out, "\n}}")?)
 }

@@ -24,6 +24,7 @@ Examples:
   dz-recorder report /srv/completed
   dz-recorder report ams/ fra/ --from 2027-01-15T14:01:00Z --to 2027-01-15T14:03:00Z
   dz-recorder report ams/ fra/ --html incident.html
+  dz-recorder report --site ams=ams-tap/ --site fra=fra-tap/ --protocol mdp3
   dz-recorder report capture.pcap --json")]
 pub struct Args {
     #[command(flatten)]
@@ -58,7 +59,7 @@ impl Args {
             }
         }
         if self.json {
-            json::write(&mut out, &survey, &problems.list())?;
+            json::write(&mut out, &survey, &problems)?;
         }
         out.flush()?;
         Ok(exit_code(&problems))

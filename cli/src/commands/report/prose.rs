@@ -13,7 +13,8 @@ const TABLE_LINES: usize = 3;
 
 impl Report<'_> {
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        let mut lines: Vec<_> = [self.headline()].into_iter().chain(self.blame()).collect();
+        let mut lines: Vec<_> =
+            [self.headline()].into_iter().chain(self.blame()).chain(self.arbitration()).collect();
         let findings = self.findings();
         if !findings.is_empty() {
             let row = |Finding { reason, places, .. }: &Finding| {
@@ -26,7 +27,7 @@ impl Report<'_> {
             }
         }
         lines.extend(self.covered().into_iter().filter(|it| !it.is_empty()));
-        lines.extend(self.declared());
+        lines.extend(self.grouping().into_iter().chain(self.declared()));
         lines.extend(
             [self.blind_table(), self.silence_table(), self.era_table()].iter().filter_map(brief),
         );
@@ -35,6 +36,7 @@ impl Report<'_> {
 
         let mut tables = vec![
             self.gap_table(),
+            self.line_table(),
             self.instance_table(),
             self.race_table(),
             self.latency_table(),

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use dz_analysis::incident::Standing;
-use dz_query::report::Part;
+use dz_query::report::{LineSet, Part};
 use dz_storage::format_micros;
 
 use super::account::Report;
@@ -55,18 +55,20 @@ impl Report<'_> {
 
     pub(super) fn gap_table(&self) -> Table {
         let headings = ["after", "site", INSTANCE, "numbers", ">missing", "verdict", "evidence"];
-        let table = Table::new("Gaps, longest first", headings, self.worst(), |gap| {
-            let row = &gap.row;
-            [
-                format_micros(row.before_ts.0),
-                self.name(gap.vantage),
-                self.label((row.instance(), row.group_addr)),
-                format!("{}-{}", row.missing_from, row.missing_to),
-                number(row.missing_count),
-                row.verdict.to_string(),
-                self.evidence(gap),
-            ]
-        });
+        let counts = if self.unit() == "message" { ", in messages" } else { "" };
+        let table =
+            Table::new(format!("Gaps{counts}, longest first"), headings, self.worst(), |gap| {
+                let row = &gap.row;
+                [
+                    format_micros(row.before_ts.0),
+                    self.name(gap.vantage),
+                    self.label((row.instance(), row.group_addr)),
+                    format!("{}-{}", row.missing_from, row.missing_to),
+                    number(row.missing_count),
+                    row.verdict.to_string(),
+                    self.evidence(gap),
+                ]
+            });
         Table { total: self.missing().gaps, ..table }
     }
 
@@ -157,6 +159,35 @@ impl Report<'_> {
             let share = format!("{:.1}%", 100.0 * lead.count() as f64 / race.compared as f64);
             let [a, b, c] = [0.5, 0.99, 1.0].map(|it| latency(lead.quantile(it)));
             [self.name(*vantage), number(lead.count()), share, number(*ties), a, b, c]
+        })
+    }
+
+    pub(super) fn line_table(&self) -> Table {
+        let mut sets = Vec::from_iter(&self.line_sets);
+        let missing = |set: &LineSet<'_>| set.lines.iter().map(|it| it.instance.missing).max();
+        sets.sort_by_key(|it| Reverse((it.missing_after_arbitration, missing(it))));
+        let all = Vec::from_iter(
+            sets.into_iter().flat_map(|set| set.lines.iter().map(move |it| (set, it))),
+        );
+        let headings = [
+            "site",
+            INSTANCE,
+            ">missing",
+            ">on every line",
+            ">first",
+            ">tied",
+            ">lead p50",
+            ">p99",
+            ">max",
+        ];
+        Table::new("Lines", headings, &all, |(set, line)| {
+            let none = Standing::default();
+            let Standing { lead, ties } = line.standing.unwrap_or(&none);
+            let [a, b, c] = [0.5, 0.99, 1.0].map(|it| latency(lead.quantile(it)));
+            let [missing, left, first, tied] =
+                [line.instance.missing, set.missing_after_arbitration, lead.count(), *ties]
+                    .map(number);
+            [self.name(set.vantage), self.label(line.stream), missing, left, first, tied, a, b, c]
         })
     }
 

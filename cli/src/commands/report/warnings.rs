@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use dz_analysis::loss::GAP_OPEN_NS;
+use dz_query::Problems;
 use dz_query::report::{PATHS_DIFFER_NS, Part, Survey, hull};
 use dz_storage::format_micros;
 
 use crate::commands::inputs::describe;
 use crate::text::{counted, duration, series};
 
-/// What limits the answer, in sentences. `unread` is how many inputs were damaged or missing.
-pub fn warnings(survey: &Survey, unread: usize) -> Vec<String> {
-    let mut warnings = Vec::new();
+/// What limits the answer, in sentences.
+pub fn warnings(survey: &Survey, problems: &Problems) -> Vec<String> {
+    let (mut warnings, unread) = (Vec::new(), problems.list().len());
     if unread > 0 {
         let count = counted(unread as u64, "input");
         warnings.push(format!("{count} could not be read whole; what is not read is not known."));
@@ -22,6 +23,12 @@ pub fn warnings(survey: &Survey, unread: usize) -> Vec<String> {
     }
     warnings.extend(describe(survey.parts().map(|it| it.reading.flaws).sum()));
     warnings.extend(uncovered(survey).into_iter().chain(clocks(survey)));
+    let unheard =
+        survey.parts().filter(|it| it.recording.line().is_some() && it.reading.span_ns.is_none());
+    warnings.extend(unheard.map(|it| {
+        format!("{} heard nothing on the line {}.", survey.name(it.vantage), series(it.feeds()))
+    }));
+    warnings.extend(problems.remarks());
     warnings
 }
 

@@ -64,6 +64,7 @@ impl Args {
         let venues = objects::find(&self.venue, &problems);
         let mut archives =
             self.inputs.find_in(&self.narrowing.scope()?, Context::Sequences, &problems)?;
+        self.inputs.keep_decodable(&mut archives, &problems)?;
         ensure!(problems.list().is_empty(), "nothing was compared, since an input cannot be read");
         let venue = only(venues, "--venue", |it| {
             format!("{} by {}", it.header.feed, it.header.observation)

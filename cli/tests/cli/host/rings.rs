@@ -77,7 +77,8 @@ fn later_fragments_that_the_firewall_drops_blame_nobody() {
             if !is_inner {
                 sh(&format!("ip link set {} mtu 1000", site.name));
             }
-            let datagram = udp.received(0, Default::default(), Default::default(), 0);
+            let datagram =
+                udp.received(0, Default::default(), Default::default(), Default::default(), 0);
             site.sender.datagram(&datagram).and_then(|()| site.sender.flush()).unwrap();
         }
         fleet.send(10);

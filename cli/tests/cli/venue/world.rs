@@ -156,6 +156,7 @@ pub fn archive(rig: &Rig, sent: &[Sent]) {
     let mut writer = writer.unwrap().rotating_at(50_000);
     for (recv_ns, role, payload) in sent {
         let datagram = Datagram {
+            protocol: Default::default(),
             recv_ns: *recv_ns,
             stamp_kind: StampKind::KernelSoftware,
             src: SocketAddrV4::new(synth::SOURCE_ADDR, 1),

@@ -8,7 +8,7 @@ use maud::{Markup, html};
 use rayon::prelude::*;
 
 use super::table::rows;
-use crate::commands::conformance::{Judged, is_foreign};
+use crate::commands::conformance::Judged;
 use crate::commands::inputs::Inputs;
 use crate::commands::report::account::Report;
 use crate::commands::report::tables::Table;
@@ -37,7 +37,7 @@ impl Report<'_> {
             parts.iter().flat_map(|it| &it.recording.inputs).filter(|it| it.overlaps(window)),
         );
         let judgements = parts.par_iter().map(|&Part { recording, .. }| {
-            let finds_roles = inputs.stated_ports.is_empty() && is_foreign(recording);
+            let finds_roles = inputs.stated_ports.is_empty() && recording.is_foreign();
             let mut within =
                 Within(window, Judge::new(Options { finds_roles, ..Default::default() }));
             let files = recording.inputs.iter().filter(|it| it.overlaps(window));

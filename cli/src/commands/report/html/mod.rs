@@ -13,7 +13,7 @@ use std::path::Path;
 
 use anyhow::ensure;
 use dz_query::report::Part;
-use dz_storage::{Listed, durable, format_micros};
+use dz_storage::{Listed, durable, format_micros, pipes};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use rayon::prelude::*;
 
@@ -61,6 +61,8 @@ impl Report<'_> {
                         p.kicker { "Feed report" }
                         h1 { (plain(&self.headline())) }
                         @if let Some(blame) = self.blame() { p.blame { (blame) } }
+                        @if let Some(left) = self.arbitration() { p.blame { (left) } }
+                        @if let Some(grouping) = self.grouping() { p.note { (plain(&grouping)) } }
                         p.note { (plain(&covered)) " " (when) " " (self.declared().unwrap_or_default()) }
                     }
                     div.findings {
@@ -82,6 +84,7 @@ impl Report<'_> {
                     (section(&self.blind_table()))
                     (section(&self.silence_table()))
                     (section(&self.instance_table()))
+                    (section(&self.line_table()))
                     (section(&self.era_table()))
                     (section(&self.race_table()))
                     (section(&self.latency_table()))
@@ -107,7 +110,7 @@ impl Report<'_> {
         let row = |(part, listed): &(Part<'_>, &Listed)| {
             let is_damaged = self.problems.is_damaged(listed);
             let stated = listed.input().ok().and_then(|it| it.manifest).filter(|_| !is_damaged);
-            let own = || Some(durable::digest(&listed.path).ok()?.1);
+            let own = || Some(durable::digest(&pipes::stored_at(&listed.path)).ok()?.1);
             let digest = stated.map(|it| it.sha256).or_else(own).unwrap_or_default();
             let name = listed.path.file_name().unwrap_or_default().to_string_lossy();
             let start = listed.stem().map(|it| format_micros(it.start_ns)).unwrap_or_default();
