@@ -92,6 +92,10 @@ fn publish_ready(archive: &Archive, index: usize) -> io::Result<usize> {
     for Pending { segment, stage, .. } in Listing::of(&feed.dirs.staging)?.pending {
         let claim = (stage == Stage::Hashed).then(|| archive.claim(Job { feed: index, segment }));
         let Some(_claim) = claim.flatten() else { break };
+        // It may have been evicted since the listing.
+        if Listing::find(&feed.dirs.staging, segment)?.is_none() {
+            continue;
+        }
         let Published { name, holds: (held, what), recovered } = feed.dirs.release(segment)?;
         if recovered {
             tracing::warn!("feed {}: recovered {held} {what} into {name}", feed.spec);
