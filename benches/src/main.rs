@@ -9,6 +9,7 @@ mod scale;
 mod sending;
 mod traffic;
 mod tunnel;
+mod venues;
 
 use std::path::PathBuf;
 
@@ -31,6 +32,8 @@ enum Suite {
     Replay,
     /// The commands that read objects, against zstd -t
     Offline,
+    /// report on other venues' captures, against zstd -t
+    Venues,
     /// Two cores against one
     Cores,
     /// Books and their rows
@@ -68,6 +71,9 @@ struct Bench {
     /// A directory of real captures, to use beside the synthetic traffic
     #[arg(long, value_name = "DIR")]
     captures: Option<PathBuf>,
+    /// A directory of other venues' captures, for the venues suite
+    #[arg(long, value_name = "DIR")]
+    venues: Option<PathBuf>,
     /// On the disk to be measured
     #[arg(long, default_value = "target")]
     scratch: PathBuf,
@@ -106,6 +112,7 @@ fn main() -> anyhow::Result<()> {
         Suite::Lossless => sending::lossless_rate(&bench),
         Suite::Replay => sending::against_tcpreplay(&bench),
         Suite::Offline => offline::against_zstd(&bench),
+        Suite::Venues => venues::against_zstd(&bench),
         Suite::Cores => offline::two_cores(&bench),
         Suite::Market => offline::market_data(&bench),
         Suite::Service => scale::service(&bench),

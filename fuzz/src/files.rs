@@ -36,7 +36,7 @@ fn stored(dir: &str, suffix: &str) -> Vec<Vec<u8>> {
 /// Any capture file. It gives the same datagrams wherever a read ends, and they can be derived.
 pub fn object(input: &[u8]) -> usize {
     let open = |at: usize| {
-        let (front, back) = input.split_at(at.max(8).min(input.len()));
+        let (front, back) = input.split_at(at.max(4).min(input.len()));
         let reader = Cursor::new(front.to_vec()).chain(Cursor::new(back.to_vec()));
         CaptureFile::from_reader(Path::new("input"), reader).unwrap()
     };

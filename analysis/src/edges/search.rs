@@ -51,18 +51,18 @@ impl<'a> Edges<'a> {
 
     /// Takes a run for its own stream and for that stream's other `lines`.
     pub fn add_run(&mut self, holder: usize, run: &RunRow, lines: &Lines) {
-        self.offer(holder, run, |vantage| vantage != holder);
+        self.offer(holder, run, |it| it.vantage != holder);
         for (instance, group_addr) in lines.others_of((run.instance(), run.group_addr)) {
             let ChannelInstance { source_addr, dst_port, .. } = instance;
             self.offer(
                 holder,
                 &RunRow { group_addr, source_addr, dst_port, ..run.clone() },
-                |_| true,
+                |it| !it.may_precede_a_join(),
             );
         }
     }
 
-    fn offer(&mut self, holder: usize, run: &RunRow, is_for: impl Fn(usize) -> bool) {
+    fn offer(&mut self, holder: usize, run: &RunRow, is_for: impl Fn(&Silence<'_>) -> bool) {
         let address = address(run.group_addr, run.instance(), run.shared_counter);
         let Some(Silences { all, reaches_ns }) = self.counters.get_mut(&address) else { return };
         let stretch = Stretch::of_run(run);
@@ -70,7 +70,7 @@ impl<'a> Edges<'a> {
         let end = all.partition_point(|it| it.sent_ns().0 <= stretch.last.send_ns);
         all[first.min(end)..end]
             .iter_mut()
-            .filter(|it| is_for(it.vantage))
+            .filter(|it| is_for(it))
             .for_each(|it| it.offer(holder, &self.vantages[holder].env, run, stretch));
     }
 

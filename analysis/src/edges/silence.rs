@@ -115,6 +115,12 @@ impl<'a> Silence<'a> {
         }
     }
 
+    /// A foreign capture does not say when each line was joined, so its first moments prove nothing.
+    pub fn may_precede_a_join(&self) -> bool {
+        let is_early = |ns: Nanos| ns - self.listen.from_ns < JOIN_NS.into();
+        self.env.is_empty() && self.before.is_none() && self.end_ns().is_some_and(is_early)
+    }
+
     /// The arrival that it starts at, unless it starts with the listening.
     fn start_ns(&self) -> Option<Nanos> {
         self.before.map(|it| it.last.recv_ns).filter(|ns| *ns >= self.listen.from_ns)

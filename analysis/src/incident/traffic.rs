@@ -16,6 +16,8 @@ const SOURCES_MAX: usize = 64;
 const PAUSES_KEPT: usize = 8;
 /// A pause is a silence from this length, or from the shorter one if it is ten times the usual.
 const SILENT_ALWAYS_NS: u64 = 30 * SECOND;
+/// Some venues send a heartbeat only every 30 s or 60 s.
+const OTHERS_SILENT_ALWAYS_NS: u64 = 90 * SECOND;
 const SILENT_UNUSUAL_NS: u64 = SECOND / 4;
 
 /// What arrived in a stretch of time.
@@ -108,6 +110,7 @@ pub struct Presence {
     pub first_ns: u64,
     pub last_ns: u64,
     next_seq: u64,
+    silent_always_ns: u64,
     /// The length and start of the longest waits for the next number, longest first.
     pauses: [(u64, u64); PAUSES_KEPT],
     source: usize,
@@ -118,8 +121,8 @@ impl Presence {
     /// no other port is ever silent. A stretch in which numbers went missing is a gap instead.
     pub fn silences(&self, end_ns: u64) -> impl Iterator<Item = (u64, u64)> {
         let limit_ns = match self.pauses[PAUSES_KEPT - 1].0 {
-            0 => SILENT_ALWAYS_NS,
-            usual_ns => usual_ns.saturating_mul(10).clamp(SILENT_UNUSUAL_NS, SILENT_ALWAYS_NS),
+            0 => self.silent_always_ns,
+            usual_ns => usual_ns.saturating_mul(10).clamp(SILENT_UNUSUAL_NS, self.silent_always_ns),
         };
         let last = (end_ns.saturating_sub(self.last_ns), self.last_ns);
         let has_heartbeats = self.role == PortRole::Mktdata;
@@ -220,6 +223,11 @@ impl Traffic {
             first_ns: first.recv_ns,
             last_ns: first.recv_ns,
             next_seq: first.end(),
+            silent_always_ns: if first.protocol.is_doublezero() {
+                SILENT_ALWAYS_NS
+            } else {
+                OTHERS_SILENT_ALWAYS_NS
+            },
             pauses: Default::default(),
             source,
         });

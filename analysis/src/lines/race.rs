@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 use std::hash::BuildHasher;
 use std::net::SocketAddrV4;
 
-use dz_wire::{Datagram, Envelope};
+use dz_wire::{ChannelInstance, Datagram, Envelope, Protocol};
 use foldhash::HashMap;
 use foldhash::quality::FixedState;
 
@@ -15,15 +15,17 @@ use crate::loss::INSTANCES_MAX;
 const REMEMBERED_MAX: usize = 1 << 18;
 /// Without a send time, a few first messages could be alike by chance.
 const UNTIMED_MATCHES_MIN: u64 = 3;
-/// Of the smaller stream's datagrams, one in this many must match. Lines that pack their messages
-/// differently match only where both start a datagram.
-const MATCHING_SHARE: u64 = 20;
+/// Of the smaller line's datagrams, one in this many must match. Where numbers count messages it is
+/// fewer, since lines that pack them differently match only where both start a datagram.
+const MATCHING_SHARE: u64 = 4;
+const MATCHING_SHARE_OF_MESSAGES: u64 = 20;
 
 /// One arrival, and what it would have in common with its copy on another line.
 #[derive(Clone, Copy, Debug)]
 pub struct Sighting {
     stream: Stream,
     source_port: u16,
+    protocol: Protocol,
     has_send_time: bool,
     digest: u64,
     recv_ns: u64,
@@ -40,6 +42,7 @@ impl Sighting {
         (count > 0).then(|| Self {
             stream: (envelope.instance(), *destination.ip()),
             source_port: source.port(),
+            protocol: datagram.protocol,
             has_send_time: send_ns.is_some_and(|ns| ns > 0),
             digest: FixedState::default().hash_one((channel_id, session, seq, send_ns, shared)),
             recv_ns,
@@ -55,7 +58,17 @@ pub struct LineStanding {
     pub source: SocketAddrV4,
     pub standing: Standing,
     datagrams: u64,
+    protocol: Protocol,
     has_send_time: bool,
+}
+
+impl LineStanding {
+    /// Two DoubleZero feeds can have the same definitions, so all of a channel's ports are one line.
+    fn channel(&self) -> Stream {
+        let (instance, group) = self.stream;
+        let dst_port = if self.protocol.is_doublezero() { 0 } else { instance.dst_port };
+        (ChannelInstance { dst_port, ..instance }, group)
+    }
 }
 
 /// A datagram's first arrival.
@@ -83,7 +96,7 @@ pub struct LineRace {
 
 impl LineRace {
     pub fn take(&mut self, sighting: &Sighting) {
-        let Sighting { stream, source_port, has_send_time, digest, recv_ns } = *sighting;
+        let Sighting { stream, source_port, protocol, has_send_time, digest, recv_ns } = *sighting;
         let line = match self.index.entry(stream) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(_) if self.lines.len() == INSTANCES_MAX => return,
@@ -95,6 +108,7 @@ impl LineRace {
                     source,
                     standing,
                     datagrams: 0,
+                    protocol,
                     has_send_time,
                 });
                 *new.insert(self.lines.len() as u32 - 1)
@@ -140,11 +154,28 @@ impl LineRace {
 
     /// The streams that have proved to be lines of one feed.
     pub fn pairs(&self) -> impl Iterator<Item = [Stream; 2]> {
-        self.matches.iter().filter_map(|(&(a, b), &matches)| {
-            let [a, b] = [a, b].map(|it| &self.lines[it as usize]);
-            let is_enough = a.has_send_time || matches >= UNTIMED_MATCHES_MIN;
-            let is_usual = matches * MATCHING_SHARE >= a.datagrams.min(b.datagrams);
-            (is_enough && is_usual).then_some([a.stream, b.stream])
-        })
+        let lines = |&(a, b): &(u32, u32)| [a, b].map(|it| &self.lines[it as usize]);
+        let channels = |[a, b]: [&LineStanding; 2]| {
+            (a.channel().min(b.channel()), a.channel().max(b.channel()))
+        };
+        let (mut datagrams, mut matches) =
+            (HashMap::<_, u64>::default(), HashMap::<_, u64>::default());
+        self.lines
+            .iter()
+            .for_each(|it| *datagrams.entry(it.channel()).or_default() += it.datagrams);
+        self.matches
+            .iter()
+            .for_each(|(pair, count)| *matches.entry(channels(lines(pair))).or_default() += count);
+        let is_proved = move |[a, b]: &[&LineStanding; 2]| {
+            let count = matches[&channels([a, b])];
+            let share = if a.protocol.counts_messages() {
+                MATCHING_SHARE_OF_MESSAGES
+            } else {
+                MATCHING_SHARE
+            };
+            (a.has_send_time || count >= UNTIMED_MATCHES_MIN)
+                && count * share >= datagrams[&a.channel()].min(datagrams[&b.channel()])
+        };
+        self.matches.keys().map(lines).filter(is_proved).map(|pair| pair.map(|it| it.stream))
     }
 }

@@ -62,7 +62,7 @@ fn a_refusal_names_the_file_the_line_and_the_key() {
         ("= 5000", "= 0", ":9: feed.mktdata_port"),
         ("= 5000", "= 70000", ":9: feed.mktdata_port: "),
         ("= 5001", "= 5000", ":10: feed.refdata_port 5000"),
-        ("mktdata_port = 5000", "", ":5: feed: missing field `mktdata_port`"),
+        ("mktdata_port = 5000", "", ":5: feed.mktdata_port of feed tob is missing"),
         ("[0, 1]", "[0, 256]", ":12: feed.expected_channel_ids: "),
         (
             "[archive]",

@@ -133,7 +133,7 @@ fn a_site_withholds_publisher_until_its_rows_have_landed() {
     assert_eq!(store.query(sent), format!("{}\t[('ams','synth')]", start_ns + 5990 * SECOND / 100));
     for view in store
         .query(&format!(
-            "SELECT name FROM system.tables WHERE database = '{}' AND engine = 'View' AND NOT match(name, 'book|conformance|venue|race|edge_gap')",
+            "SELECT name FROM system.tables WHERE database = '{}' AND engine = 'View' AND NOT match(name, 'book|conformance|venue|race|edge_gap|other_lines')",
             store.database
         ))
         .lines()

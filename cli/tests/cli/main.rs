@@ -7,6 +7,8 @@ mod config;
 mod conformance;
 mod devices;
 mod disk;
+#[cfg(feature = "rows")]
+mod foreign;
 mod host;
 mod incident;
 #[cfg(feature = "rows")]

@@ -343,7 +343,7 @@ fn prices_either_side_of_a_restated_exponent_and_a_blind_interval_read_correctly
             && book(sent[4].0.recv_ns).contains("3  12.600")
     );
     assert!(book(sent[4].0.recv_ns).starts_with(
-        "B\\u{1b}TC (instrument 7) from 192.0.2.10 channel 0 at ams: certain\nAs of 20"
+        "B\\u{1b}TC (instrument 7) from 192.0.2.10 channel 0 on 233.252.0.10 at ams: certain\nAs of 20"
     ));
     assert!(book(sent[4].0.recv_ns + 1).contains("uncertain: the input ends before that time"));
     assert!(book(sent[3].0.recv_ns).contains("since it was listed"), "its scale has changed");

@@ -21,10 +21,12 @@ fn every_sample_of_other_software_gives_its_listed_packet_count() {
     for row in rows {
         let dirs: &[_] = if row[2].contains('/') { &["le", "be"] } else { &["."] };
         for (dir, count) in dirs.iter().zip(row[2].split(" / ")) {
-            let report = rig
-                .run(&format!("report --json {}", samples.join(dir).join(row[1]).display()))
-                .ok()
-                .json();
+            let ran =
+                rig.run(&format!("report --json {}", samples.join(dir).join(row[1]).display()));
+            if count != "0" {
+                ran.refused(&["no packet is of a known feed"]);
+            }
+            let report = ran.json();
             assert_eq!(
                 (report["packets"].to_string(), &report["datagrams"]),
                 (count.into(), &0.into()),

@@ -6,6 +6,8 @@
 mod files;
 #[path = "../../../query/tests/simulation/troubled.rs"]
 mod troubled;
+#[path = "../../../query/tests/simulation/venue.rs"]
+pub mod venue;
 #[path = "../../../query/tests/simulation/world.rs"]
 mod world;
 
@@ -34,14 +36,24 @@ fn the_view_in_clickhouse_rules_as_the_report_does() {
     };
     let (sink, mut rng) = (ClickHouse::new(store.server(), limits), rng());
     let (mut blocks, mut expected) = (Vec::new(), Vec::new());
-    for nth in 0..std::env::var("SCENARIOS").map_or(100, |it| it.parse().unwrap()) {
+    for nth in 0..std::env::var("SCENARIOS").map_or(120, |it| it.parse().unwrap()) {
         // Worlds that shared a group and a time would hear of each other's publishers.
-        let (seed, address) = (rng.u64(..), Ipv4Addr::from_bits(0xE900_0000 + nth));
-        let mut world =
-            if nth % 2 == 0 { World::new(seed, address) } else { World::troubled(seed, address).0 };
-        world.group = address;
-        world.sites.iter_mut().for_each(|site| site.recorder += &format!("-{nth}"));
-        let (files, problems) = (world.write(&mut rng), Problems::default());
+        let (seed, address) = (rng.u64(..), Ipv4Addr::from_bits(0xE900_0000 + 2 * nth));
+        let files = if nth % 3 == 2 {
+            let files = files::Files::empty();
+            venue::Venue::new(seed, address).write(&files.inputs.paths[0], &mut rng).unwrap();
+            files
+        } else {
+            let mut world = if nth % 3 == 0 {
+                World::new(seed, address)
+            } else {
+                World::troubled(seed, address).0
+            };
+            world.group = address;
+            world.sites.iter_mut().for_each(|site| site.recorder += &format!("-{nth}"));
+            world.write(&mut rng)
+        };
+        let problems = Problems::default();
         let mut write = |rows: &Rows| {
             if rows.len > 0 && rows.table.name != "datagram" {
                 blocks.extend(sink.unit("").write(rows).unwrap());

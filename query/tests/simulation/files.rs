@@ -13,11 +13,18 @@ use fastrand::Rng;
 use super::world::*;
 
 pub struct Files {
-    _dir: tempfile::TempDir,
+    dir: tempfile::TempDir,
     pub inputs: Inputs,
 }
 
 impl Files {
+    /// Its one input is a new directory.
+    pub fn empty() -> Self {
+        // Every object is synced, which takes far longer on a disk.
+        let dir = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        Self { inputs: Inputs::at(vec![dir.path().into()]), dir }
+    }
+
     pub fn survey(&self) -> Survey {
         let problems = Problems::default();
         let survey = Survey::of(&self.inputs, &Scope::ALL, &problems).unwrap();
@@ -82,8 +89,7 @@ fn write_archive(world: &World, site: &Site, dir: &Path, rng: &mut Rng) -> io::R
 impl World {
     /// Its objects are cut where `rng` says.
     pub fn write(&self, rng: &mut Rng) -> Files {
-        // Every object is synced, which takes far longer on a disk.
-        let dir = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let dir = Files::empty().dir;
         let write = |(nth, site): (usize, &Site)| -> PathBuf {
             let own = dir.path().join(nth.to_string());
             std::fs::create_dir(&own).unwrap();
@@ -96,7 +102,7 @@ impl World {
             own
         };
         let inputs = Inputs::at(self.sites.iter().enumerate().map(write).collect());
-        Files { _dir: dir, inputs }
+        Files { dir, inputs }
     }
 
     fn print(&self, gaps: &[Ruled]) {

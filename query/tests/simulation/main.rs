@@ -4,8 +4,10 @@
 
 mod evidence;
 mod files;
+mod protocols;
 mod troubled;
 mod truth;
+mod venue;
 mod world;
 
 /// Some `count` in a row from `first`, unless the environment says which.

@@ -111,10 +111,13 @@ impl CaptureFile {
             [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => {
                 Box::new(zstd::Decoder::with_buffer(input)?)
             }
-            // niffler refuses fewer bytes.
-            [_, _, _, _, _, ..] => {
-                niffler::send::get_reader(Box::new(input)).map_err(io::Error::other)?.0
+            // Each must read on past the end of a stream, as `cat` and parallel compressors join
+            // several. The crates that pick a decoder by themselves stop there without a word.
+            [0x1F, 0x8B, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
+            [0xFD, b'7', b'z', b'X', ..] => {
+                Box::new(liblzma::bufread::XzDecoder::new_multi_decoder(input))
             }
+            [b'B', b'Z', b'h', ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
             _ => Box::new(input),
         };
         let (held, offset, ended, progress, container, decoder) = Default::default();

@@ -134,7 +134,10 @@ impl<'a> Report<'a> {
         let place = if self.survey.vantages.len() > 1 { " at every site" } else { "" };
         let silence =
             format!("{label} was silent{place} for {length} from {}.", format_micros(from_ns));
-        if self.missing().gaps == 0 {
+        if self.missing().gaps == 0 && !self.survey.protocol(stream).is_doublezero() {
+            // It may send no heartbeats, and so have had nothing to say.
+            format!("No gap was found, but {silence}")
+        } else if self.missing().gaps == 0 {
             silence
         } else {
             format!("{silence} {}", self.headline_of_gaps())
