@@ -55,6 +55,7 @@ tests:
       - {series: 'dz_recorder_host_drops_total{site="lon", cause="ip_discards"}', values: 0+50x35}
       - {series: 'dz_recorder_missing_datagrams_total{site="lon"}', values: 7x35}
       - {series: 'dz_recorder_corrupt_datagrams_total{site="nyc"}', values: 2x4 3x30}
+      - {series: 'dz_recorder_unreadable_datagrams_total{reason="wrong_protocol", site="nyc"}', values: 2x4 3x30}
     promql_expr_test:
       - eval_time: 4m
         expr: *firing
@@ -66,6 +67,7 @@ tests:
           - {labels: '{alertname="DzHostDropping", site="fra"}', value: 1}
           - {labels: '{alertname="DzDatagramsMissing", site="fra"}', value: 1}
           - {labels: '{alertname="DzCorruptDatagrams", site="nyc"}', value: 1}
+          - {labels: '{alertname="DzWrongProtocol", site="nyc"}', value: 1}
       - eval_time: 25m
         expr: *firing
         exp_samples: []

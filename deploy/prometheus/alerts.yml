@@ -63,6 +63,13 @@ groups:
           summary: "{{ $labels.site }}/{{ $labels.recorder }} received datagrams of {{ $labels.feed }} with bad checksums"
           runbook: docs/runbook.md#dzcorruptdatagrams
 
+      - alert: DzWrongProtocol
+        expr: sum by (site, recorder, feed) (increase(dz_recorder_unreadable_datagrams_total{reason="wrong_protocol"}[15m])) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.site }}/{{ $labels.recorder }} cannot judge some traffic of {{ $labels.feed }}, which does not fit its protocol"
+          runbook: docs/runbook.md#dzwrongprotocol
+
       - alert: DzDatagramsMissing
         expr: increase(dz_recorder_missing_datagrams_total[15m]) > 0
         labels: {severity: ticket}

@@ -93,8 +93,7 @@ impl<const TAKES_SITES: bool> clap::FromArgMatches for Inputs<TAKES_SITES> {
         if TAKES_SITES {
             inputs.sites = SiteFlags::from_arg_matches(matches)?.site;
         }
-        let protocol =
-            flags.protocol.as_ref().map(|it| read_protocol(it, Path::new(""))).transpose();
+        let protocol = flags.protocol.as_deref().map(read_protocol).transpose();
         inputs.protocol = protocol.map_err(|why| {
             clap::Error::raw(
                 clap::error::ErrorKind::InvalidValue,

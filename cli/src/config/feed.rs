@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::Ipv4Addr;
-use std::path::Path;
 
 use dz_actors::{CaptureMode, FeedSettings};
 use dz_storage::{is_directory_name, is_feed_directory};
@@ -91,8 +90,7 @@ pub(super) fn recorded(
             "spec",
             format!("{spec:?} names two feeds; rename one"),
         )?;
-        let beside = file.path.parent().unwrap_or(Path::new(""));
-        let protocol = feed.protocol.as_ref().map(|it| read_protocol(it, beside)).transpose();
+        let protocol = feed.protocol.as_deref().map(read_protocol).transpose();
         let protocol =
             protocol.map_err(|why| table.refuse("protocol", format!("of feed {spec}: {why:#}")))?;
 

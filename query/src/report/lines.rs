@@ -1,10 +1,12 @@
 //! How each of a feed's lines did at a vantage, and what none of them had.
 
 use std::collections::BTreeMap;
+use std::iter::once;
 
-use dz_analysis::cross_site::{Comparison, Numbered};
+use dz_analysis::cross_site::{Comparison, Numbered, Reach};
 use dz_analysis::incident::{Standing, Stream};
 use dz_analysis::lines::{LineRace, Lines, NamedLine};
+use dz_schemas::GapRow;
 use dz_storage::Recording;
 use rayon::prelude::*;
 
@@ -103,19 +105,21 @@ impl Survey {
     }
 
     fn missing_on_every_line(&self) -> anyhow::Result<Missing> {
-        let of_chunks = self.chunks().into_par_iter().map(|chunk| self.unarbitrated(chunk));
-        let mut all = of_chunks.collect::<anyhow::Result<Vec<_>>>()?;
-        // An outage of every line is an edge gap on each, so the longest counts.
-        let (mut by_line, mut of_edges) = (Missing::new(), Missing::new());
-        for edge in self.edges.iter().filter(|it| !it.seen_at.contains(&it.vantage)) {
-            let stream = (edge.row.instance(), edge.row.group_addr);
-            let own = by_line.entry((edge.vantage, stream)).or_default();
-            *own = own.saturating_add(edge.row.missing_count);
-            let most =
-                of_edges.entry((edge.vantage, self.sites.lines.first_of(stream))).or_default();
-            *most = (*own).max(*most);
-        }
-        all.push(of_edges);
+        let of_chunk = |(at, chunk): (usize, usize)| {
+            let gaps = self.readings[at].load_gaps(chunk)?;
+            self.unarbitrated(self.owners[at], &gaps, &self.reach((at, chunk)))
+        };
+        let of_edges = |vantage| {
+            let gaps = Vec::from_iter(self.edges_at(vantage).cloned());
+            let reach = Reach::of(gaps.iter().map(|it| (it.series(), once(it.extent()))));
+            self.unarbitrated(vantage, &gaps, &reach.of_any_series())
+        };
+        let all = self
+            .chunks()
+            .into_par_iter()
+            .map(of_chunk)
+            .chain((0..self.vantages.len()).into_par_iter().map(of_edges));
+        let all = all.collect::<anyhow::Result<Vec<_>>>()?;
         let mut totals = Missing::new();
         for (key, count) in all.into_iter().flatten() {
             totals.entry(key).and_modify(|it| *it = it.saturating_add(count)).or_insert(count);
@@ -123,17 +127,25 @@ impl Survey {
         Ok(totals)
     }
 
-    /// Of one chunk's gaps.
-    fn unarbitrated(&self, (at, chunk): (usize, usize)) -> anyhow::Result<Missing> {
-        let (vantage, gaps, reach) =
-            (self.owners[at], self.readings[at].load_gaps(chunk)?, self.reach((at, chunk)));
-        let mut comparison = Comparison::new(&self.sites, vantage, &gaps);
+    fn edges_at(&self, vantage: usize) -> impl Iterator<Item = &GapRow> {
+        self.edges.iter().filter(move |it| it.vantage == vantage).map(|it| &it.row)
+    }
+
+    /// Of some of a vantage's gaps. Only rows that meet `reach` can bear on them.
+    fn unarbitrated(
+        &self,
+        vantage: usize,
+        gaps: &[GapRow],
+        reach: &Reach,
+    ) -> anyhow::Result<Missing> {
+        let mut comparison = Comparison::new(&self.sites, vantage, gaps);
+        self.edges_at(vantage).for_each(|it| comparison.add_counted(it.series(), &[it.extent()]));
         for reading in self.parts().filter(|it| it.vantage == vantage).map(|it| it.reading) {
-            for chunk in reading.runs.meeting(&reach) {
+            for chunk in reading.runs.meeting(reach) {
                 let runs = reading.runs.load(chunk)?;
                 runs.groups().for_each(|(series, runs)| comparison.add_held(vantage, series, runs));
             }
-            for chunk in reading.gaps.meeting(&reach) {
+            for chunk in reading.gaps.meeting(reach) {
                 let others = reading.gaps.load(chunk)?;
                 others.groups().for_each(|(series, gaps)| {
                     comparison.add_counted(series, &Vec::from_iter(gaps))
