@@ -25,12 +25,14 @@ SELECT site, recorder, group_addr, source_addr, channel_id, dst_port, reset_coun
     if(clean = 1, 'absent', 'unsure'), missing_from, missing_to, sent, received
 FROM recorder.gap_keyed;
 
--- The same, and again for each other line of the feed. There, `held` becomes `line`.
+-- The same, and again for each other line of the feed. There, `held` becomes `line`, and a number
+-- may have been stamped up to 100 ms apart.
 CREATE VIEW recorder.sequence_witness_by_line AS
 SELECT w.site AS site, w.recorder AS recorder, on_line.1 AS group_addr, on_line.2 AS source_addr,
     w.channel_id AS channel_id, on_line.3 AS dst_port, w.reset_count AS reset_count,
     if(on_line.4 = 1 AND w.says = 'held', 'line', w.says) AS says, w.first_seq AS first_seq,
-    w.last_seq AS last_seq, w.sent AS sent, w.received AS received
+    w.last_seq AS last_seq, w.received AS received,
+    [toInt128(w.sent[1]) - 100000000 * on_line.4, toInt128(w.sent[2]) + 100000000 * on_line.4] AS sent
 FROM (
     SELECT s.*, arrayJoin(arrayPushFront(p.others, (s.group_addr, s.source_addr, s.dst_port, 0))) AS on_line
     FROM recorder.sequence_witness AS s

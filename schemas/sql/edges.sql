@@ -127,9 +127,10 @@ WITH
             (toString(r.site), toString(r.recorder)) AS holder, r.feed AS holder_feed, r.reset_count AS reset_count,
             r.first_seq AS first_seq, r.last_seq AS last_seq, r.points AS points,
             r.first_end.1 AS sent_from, r.last_end.1 AS sent_to,
-            has_before AND sent_from <= before.1 + 10000000 AND before.3 = reset_count
+            if(r.on_line.4 = 1, 100000000, 10000000) AS stamps_apart,
+            has_before AND sent_from <= before.1 + stamps_apart AND before.3 = reset_count
                 AND toInt128(first_seq) - 1 <= highest AS continues,
-            has_after AND sent_to >= after.1 - 10000000 AND after.3 = reset_count
+            has_after AND sent_to >= after.1 - stamps_apart AND after.3 = reset_count
                 AND toInt128(last_seq) + 1 >= lowest AS leads_in,
             r.first_end AS run_first, r.last_end AS run_last,
             least(multiIf(has_after, after.4, has_before, before.4, r.first_end.4), r.first_end.4 + 1000000000) AS start_latency,

@@ -99,7 +99,11 @@ impl<'a> Comparison<'a> {
         let rows: Vec<_> = rows.collect();
         self.add(series, rows.iter().copied(), says(false));
         for (instance, group) in lines.others_of((instance, group)) {
-            self.add((instance, group, reset_count), rows.iter().copied(), says(true));
+            self.add(
+                (instance, group, reset_count),
+                rows.iter().map(|it| it.on_another_line()),
+                says(true),
+            );
         }
     }
 
@@ -111,7 +115,11 @@ impl<'a> Comparison<'a> {
             self.sites.lines.others_of((instance, group)).filter(|it| *it > (instance, group))
         {
             let says = |seqs| Witness { vantage, held: false, is_other_line: true, seqs };
-            self.add((later.0, later.1, reset_count), gaps.iter().copied(), says);
+            self.add(
+                (later.0, later.1, reset_count),
+                gaps.iter().map(|it| it.on_another_line()),
+                says,
+            );
         }
     }
 

@@ -9,6 +9,8 @@ use foldhash::quality::FixedState;
 
 /// How far apart two sites' clocks may be.
 pub const CLOCK_SLACK_NS: u64 = 60 * SECOND;
+/// How far apart two lines may stamp one number, since each may pack and send by itself.
+pub const LINE_SLACK_NS: u64 = SECOND / 10;
 const REACH_BUCKETS: usize = 32;
 
 /// When some numbers were sent and received: the least and greatest time of each.
@@ -65,6 +67,13 @@ impl Extent {
     #[inline]
     pub fn new(seqs: (u64, u64), sent: [Time; 2], received: [Time; 2]) -> Self {
         Self { seqs, times: Times { sent: ordered(sent), received: ordered(received) } }
+    }
+
+    /// With all the send times that its numbers may have on another line.
+    pub(super) fn on_another_line(mut self) -> Self {
+        let (from_ns, to_ns) = self.times.sent;
+        self.times.sent = (from_ns.saturating_sub(LINE_SLACK_NS), to_ns + LINE_SLACK_NS);
+        self
     }
 
     /// The least that covers both.
@@ -132,7 +141,7 @@ impl Reach {
     /// The same, but meeting the rows of any series, since another line's hash to another bucket.
     pub fn of_any_series(&self) -> Self {
         let all = self.buckets.iter().flatten().copied().reduce(Extent::with);
-        Self { buckets: [all; REACH_BUCKETS], ..*self }
+        Self { buckets: [all.map(Extent::on_another_line); REACH_BUCKETS], ..*self }
     }
 
     pub fn meets(&self, other: &Self) -> bool {

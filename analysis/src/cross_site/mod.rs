@@ -8,6 +8,6 @@ mod piece;
 mod sites;
 
 pub use comparison::Comparison;
-pub use extent::{CLOCK_SLACK_NS, Extent, Numbered, Reach, Series, Times};
+pub use extent::{CLOCK_SLACK_NS, Extent, LINE_SLACK_NS, Numbered, Reach, Series, Times};
 pub use piece::Piece;
 pub use sites::Sites;

@@ -1,11 +1,13 @@
 //! Gives each run to the silences that other vantages had while it was sent.
 
 use dz_schemas::RunRow;
+use dz_sequence::STAMPS_DISORDER_NS;
 use dz_wire::ChannelInstance;
 use foldhash::HashMap;
 
 use super::heard::{Channel, Counter, Heard, Nanos, Stretch, address};
 use super::silence::{EdgeGap, Silence};
+use crate::cross_site::LINE_SLACK_NS;
 use crate::lines::Lines;
 
 /// Every vantage's silences on one counter.
@@ -51,27 +53,33 @@ impl<'a> Edges<'a> {
 
     /// Takes a run for its own stream and for that stream's other `lines`.
     pub fn add_run(&mut self, holder: usize, run: &RunRow, lines: &Lines) {
-        self.offer(holder, run, |it| it.vantage != holder);
+        self.offer(holder, run, STAMPS_DISORDER_NS, |it| it.vantage != holder);
         for (instance, group_addr) in lines.others_of((run.instance(), run.group_addr)) {
             let ChannelInstance { source_addr, dst_port, .. } = instance;
             self.offer(
                 holder,
                 &RunRow { group_addr, source_addr, dst_port, ..run.clone() },
+                LINE_SLACK_NS,
                 |it| !it.may_precede_a_join(),
             );
         }
     }
 
-    fn offer(&mut self, holder: usize, run: &RunRow, is_for: impl Fn(&Silence<'_>) -> bool) {
+    fn offer(
+        &mut self,
+        holder: usize,
+        run: &RunRow,
+        stamps_apart_ns: u64,
+        is_for: impl Fn(&Silence<'_>) -> bool,
+    ) {
         let address = address(run.group_addr, run.instance(), run.shared_counter);
         let Some(Silences { all, reaches_ns }) = self.counters.get_mut(&address) else { return };
         let stretch = Stretch::of_run(run);
         let first = reaches_ns.partition_point(|ns| *ns < stretch.first.send_ns);
         let end = all.partition_point(|it| it.sent_ns().0 <= stretch.last.send_ns);
-        all[first.min(end)..end]
-            .iter_mut()
-            .filter(|it| is_for(it))
-            .for_each(|it| it.offer(holder, &self.vantages[holder].env, run, stretch));
+        all[first.min(end)..end].iter_mut().filter(|it| is_for(it)).for_each(|it| {
+            it.offer(holder, &self.vantages[holder].env, run, stretch, stamps_apart_ns)
+        });
     }
 
     /// In order of time.

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use dz_schemas::{GapRow, Reason, RunRow, Time};
-use dz_sequence::STAMPS_DISORDER_NS;
 use dz_wire::SECOND;
 
 use super::heard::{Channel, Counter, End, Heard, Listen, Nanos, Port, Stretch, nanos};
@@ -28,6 +27,8 @@ struct Held {
     holder: usize,
     run: RunRow,
     stretch: Stretch,
+    /// How far its send times may be from those that the silent stream would have had.
+    slack_ns: Nanos,
 }
 
 /// One holder's arrivals at the numbers on either side of a silence, if it has those.
@@ -100,7 +101,14 @@ impl<'a> Silence<'a> {
     }
 
     /// Keeps the run if it may have numbers of this time. One with no send times cannot be placed.
-    pub fn offer(&mut self, holder: usize, env: &str, run: &RunRow, stretch: Stretch) {
+    pub fn offer(
+        &mut self,
+        holder: usize,
+        env: &str,
+        run: &RunRow,
+        stretch: Stretch,
+        stamps_apart_ns: u64,
+    ) {
         let ((from_ns, to_ns), Stretch { first, last, .. }) = (self.sent_ns(), stretch);
         let slack_ns = Nanos::from(CLOCK_SLACK_NS);
         // Two environments may use one group, each with publishers of its own.
@@ -111,7 +119,12 @@ impl<'a> Silence<'a> {
             && self.listen.from_ns - slack_ns <= last.recv_ns
             && first.recv_ns <= self.listen.to_ns + slack_ns
         {
-            self.held.push(Held { holder, run: run.clone(), stretch });
+            self.held.push(Held {
+                holder,
+                run: run.clone(),
+                stretch,
+                slack_ns: stamps_apart_ns.into(),
+            });
         }
     }
 
@@ -150,18 +163,18 @@ impl<'a> Silence<'a> {
     }
 
     /// Whether `held` carries on from the last number that the vantage has before the silence.
-    fn continues(&self, Held { run, stretch, .. }: &Held) -> bool {
+    fn continues(&self, Held { run, stretch, slack_ns, .. }: &Held) -> bool {
         self.before.is_some_and(|Stretch { last, highest, .. }| {
-            stretch.first.send_ns <= last.send_ns + Nanos::from(STAMPS_DISORDER_NS)
+            stretch.first.send_ns <= last.send_ns + slack_ns
                 && run.reset_count == last.reset_count
                 && run.first_seq.saturating_sub(1) <= highest
         })
     }
 
     /// Whether `held` leads on to the first number that the vantage has after the silence.
-    fn leads_in(&self, Held { run, stretch, .. }: &Held) -> bool {
+    fn leads_in(&self, Held { run, stretch, slack_ns, .. }: &Held) -> bool {
         self.after.is_some_and(|Stretch { first, lowest, .. }| {
-            stretch.last.send_ns >= first.send_ns - Nanos::from(STAMPS_DISORDER_NS)
+            stretch.last.send_ns >= first.send_ns - slack_ns
                 && run.reset_count == first.reset_count
                 && run.last_seq.saturating_add(1) >= lowest
         })
