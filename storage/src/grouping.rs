@@ -10,6 +10,8 @@ use crate::{CaptureFile, Listed, Packet, PacketObserver, Recording};
 
 /// Stamps from several queues can be out of order by this much where a file ends.
 const DISORDER_NS: u64 = SECOND / 100;
+/// Files that are further apart than this are of different occasions.
+const PAUSE_MAX_NS: u64 = 24 * 3600 * SECOND;
 
 /// A file that does not say who recorded it.
 pub(crate) struct Foreign {
@@ -72,7 +74,9 @@ impl Ends {
     fn is_followed_by(self, next: Self) -> bool {
         let Some((own, next)) = self.0.zip(next.0) else { return true };
         let shorter_ns = own.1.saturating_sub(own.0).min(next.1.saturating_sub(next.0));
-        own.0 < next.0 && own.1.saturating_sub(next.0) <= DISORDER_NS.min(shorter_ns / 10)
+        own.0 < next.0
+            && next.0.saturating_sub(own.1) <= PAUSE_MAX_NS
+            && own.1.saturating_sub(next.0) <= DISORDER_NS.min(shorter_ns / 10)
     }
 }
 

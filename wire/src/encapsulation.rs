@@ -14,7 +14,7 @@ pub(crate) const VXLAN_PORTS: [u16; 2] = [4789, 8472];
 /// Labels can carry Ethernet that carries labels. This bounds the recursion.
 const NESTING_MAX: u8 = 4;
 
-#[inline]
+#[inline(always)]
 pub(crate) fn by_ethertype(ethertype: u16, rest: &[u8]) -> Option<Ipv4<'_>> {
     if ethertype == IPV4 { Ipv4::new(rest) } else { below_tags(ethertype, rest, NESTING_MAX) }
 }

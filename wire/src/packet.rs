@@ -42,7 +42,7 @@ impl Link {
     }
 
     /// The IPv4 packet that `frame` carries, below any tags and labels.
-    #[inline]
+    #[inline(always)]
     pub fn ipv4(self, frame: &[u8]) -> Option<Ipv4<'_>> {
         match self {
             Self::Ethernet => by_ethertype(be16(frame, 12)?, frame.get(ETHERNET_LEN..)?),
@@ -69,7 +69,7 @@ pub struct Ipv4<'a> {
 }
 
 impl<'a> Ipv4<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn new(bytes: &'a [u8]) -> Option<Self> {
         let header: &[u8; IPV4_LEN] = bytes.first_chunk()?;
         let header_len = usize::from(header[0] & 0x0F) * 4;
@@ -151,7 +151,7 @@ impl<'a> Ipv4<'a> {
     }
 
     /// The UDP datagram, or as much of it as a first fragment holds.
-    #[inline]
+    #[inline(always)]
     pub fn udp(self) -> Option<Udp<'a>> {
         if self.header[9] != PROTOCOL_UDP || self.fragment_offset() != 0 {
             return None;

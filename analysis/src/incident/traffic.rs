@@ -57,6 +57,8 @@ pub struct Timeline {
     doublings: u32,
     /// By their start, in units of the width.
     pub cells: BTreeMap<u64, Cell>,
+    /// The one being filled, which is not among them yet. A slow feed adds to it for each datagram.
+    latest: (u64, Cell),
 }
 
 impl Timeline {
@@ -71,11 +73,19 @@ impl Timeline {
         }
     }
 
+    #[inline]
     fn add(&mut self, millisecond: u64, cell: &Cell) {
-        let at = millisecond >> self.doublings;
-        match self.cells.last_entry().filter(|last| *last.key() == at) {
-            Some(mut last) => last.get_mut().absorb(cell),
-            None => self.cells.entry(at).or_default().absorb(cell),
+        if millisecond >> self.doublings != self.latest.0 {
+            self.flush();
+            self.latest.0 = millisecond >> self.doublings;
+        }
+        self.latest.1.absorb(cell);
+    }
+
+    fn flush(&mut self) {
+        let (at, cell) = std::mem::take(&mut self.latest);
+        if cell.datagrams > 0 {
+            self.cells.entry(at).or_default().absorb(&cell);
         }
         while self.cells.len() > CELLS_MAX {
             self.coarsen();
@@ -190,6 +200,7 @@ impl Traffic {
 
     pub fn finish(&mut self) {
         self.roll(0);
+        self.timeline.flush();
     }
 
     /// When listening ended, given the greatest time that the input speaks of. That is earlier if

@@ -1,5 +1,6 @@
 //! What arrived at each vantage, what did not, and whose fault that was.
 
+mod line_search;
 mod lines;
 mod packed;
 mod plan;

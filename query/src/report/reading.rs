@@ -1,7 +1,6 @@
 //! Reads one recording, and keeps what a report needs of it.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddrV4;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -20,6 +19,7 @@ use dz_wire::{
 };
 use serde::Serialize;
 
+use super::line_search::LineSearch;
 use super::plan::Sought;
 use super::span::{Span, hull};
 use super::spill::Spill;
@@ -29,41 +29,14 @@ use crate::{Inputs, Problems, declared_around};
 /// Declared losses that are listed. Beyond this, the last of a cause widens.
 const LOSSES_MAX: usize = 10_000;
 const RESTARTS_MAX: usize = 1000;
-/// A capture that has had only one destination for this many datagrams is not searched for lines
-/// until it has another.
-const SIGHTED_ALONE_MAX: u64 = 4096;
+/// Between foreign files. After a longer pause, the capture may have been stopped.
+const FILES_APART_NS: u64 = 60 * dz_wire::SECOND;
 
 /// An arrival, for the race between vantages or for that between one vantage's lines.
 #[derive(Clone, Copy)]
 pub(super) enum Raced {
     Vantages(Arrival),
     Lines(Sighting),
-}
-
-/// Whether a recording's arrivals are raced as lines.
-#[derive(Clone, Copy)]
-pub(super) enum LineSearch {
-    Never,
-    Always,
-    /// So far it has had only this destination, and this many datagrams.
-    Alone(Option<SocketAddrV4>, u64),
-}
-
-impl LineSearch {
-    #[inline(always)]
-    fn wants(&mut self, datagram: &Datagram<'_>) -> bool {
-        let Self::Alone(first, count) = self else { return matches!(self, Self::Always) };
-        let first = first.get_or_insert(datagram.dst);
-        // A DoubleZero feed has several ports on one group.
-        if first.ip() != datagram.dst.ip()
-            || (*first != datagram.dst && !datagram.protocol.is_doublezero())
-        {
-            *self = Self::Always;
-            return true;
-        }
-        *count += 1;
-        *count <= SIGHTED_ALONE_MAX
-    }
 }
 
 /// One channel instance at one vantage, within the window.
@@ -172,7 +145,7 @@ impl Reading {
             fold: LossFold::default(),
             reading: Self { files: files.clone(), ..Default::default() },
             race,
-            line_search: task.line_search,
+            line_search: task.line_search.clone(),
             is_inside: true,
             stretch_ns: (u64::MAX, 0),
             untracked: 0,
@@ -182,7 +155,14 @@ impl Reading {
         }
         let mut unseen = declared_around(recording, window, |at| files.contains(&at));
         let listed = &recording.inputs[files.clone()];
-        let packets = inputs.read_these(recording, listed, problems, |_, opened| {
+        let (mut starts_ns, mut ended_ns) =
+            (listed.iter().map(|it| (&it.path, it.span_ns.0)), None);
+        let packets = inputs.read_these(recording, listed, problems, |input, opened| {
+            let start_ns = starts_ns.find(|it| *it.0 == input.path).map(|it| it.1);
+            let pause = ended_ns
+                .zip(start_ns)
+                .filter(|(from_ns, to_ns): &Span| to_ns.saturating_sub(*from_ns) > FILES_APART_NS);
+            unseen.extend(pause.map(|(from_ns, to_ns)| Loss::blind(from_ns, to_ns)));
             unseen.extend(opened.unrecorded);
             reader.fold.open(&opened.opening);
             let mut drain = || {
@@ -193,6 +173,8 @@ impl Reading {
                 Ok(())
             };
             let outcome = drain();
+            ended_ns = Some(opened.file.latest_ns())
+                .filter(|ns| *ns > 0 && input.section.identity.is_none());
             reader.end_stretch();
             reader.fold.close();
             reader.untracked = 0;
@@ -367,7 +349,7 @@ impl Observer for Reader<'_, '_> {
         if self.task.is_raced {
             batch.items.extend(Arrival::of(envelope).map(|it| (recv_ns, Raced::Vantages(it))));
         }
-        if self.line_search.wants(datagram) {
+        if self.line_search.wants(envelope) {
             batch
                 .items
                 .extend(Sighting::of(datagram, envelope).map(|it| (recv_ns, Raced::Lines(it))));

@@ -13,9 +13,10 @@ use dz_storage::{Context, Recording, Window};
 use dz_wire::Protocol;
 use rayon::prelude::*;
 
+use super::line_search::LineSearch;
 use super::lines::find_lines;
 use super::plan::{Read, Sought, first_files};
-use super::reading::{LineSearch, Raced, Reading, Task};
+use super::reading::{Raced, Reading, Task};
 use super::span::{Span, hull};
 use crate::interleave::{Batch, Consumer, Outlet, interleave};
 use crate::lines::may_have_lines;
@@ -135,7 +136,7 @@ impl Survey {
             let line_search = match owners.iter().filter(|it| **it == vantage).nth(1) {
                 _ if !may_have_lines(recording) => LineSearch::Never,
                 Some(_) => LineSearch::Always,
-                None => LineSearch::Alone(None, 0),
+                None => LineSearch::within(),
             };
             Task {
                 inputs,

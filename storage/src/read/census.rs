@@ -113,10 +113,8 @@ pub struct Census {
 impl Census {
     #[cold]
     pub(super) fn add_cut(&mut self, packet: &Packet<'_>) {
-        if packet.frame.len() < packet.wire_len as usize {
-            (self.cut_short, self.snap_len) =
-                (self.cut_short + 1, self.snap_len.max(packet.frame.len()));
-        }
+        self.cut_short += 1;
+        self.snap_len = self.snap_len.max(packet.frame.len());
     }
 
     /// Of a packet in which no UDP datagram was found.

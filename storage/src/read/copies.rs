@@ -43,14 +43,17 @@ pub(super) struct Copies {
     untunnelled: HashSet<SocketAddrV4>,
     has_several_devices: bool,
     datagrams: u64,
-    seen_alike: u64,
+    /// How many of them have been seen alike twice, and three times.
+    seen_twice: u64,
+    seen_thrice: u64,
     seen_otherwise: u64,
 }
 
 impl Copies {
     /// What to read a capture with, once this has been given its start. `None` if it has no copies.
     pub fn learned(self) -> Option<Self> {
-        let is_doubled = 4 * self.seen_alike > 3 * self.datagrams;
+        let is_doubled =
+            4 * self.seen_twice > 3 * self.datagrams && 4 * self.seen_thrice < self.datagrams;
         // A network that repeats a few datagrams may do so by another route.
         let has_copies = is_doubled
             || 2 * self.seen_otherwise > self.datagrams
@@ -77,17 +80,14 @@ impl Copies {
             matches!(packet.link, Some(Link::LinuxCooked | Link::LinuxCooked2));
         let view =
             FixedState::default().hash_one((packet.frame.get(..link_len), ttl, is_in_tunnel));
-        // A snap length keeps less of a datagram that is in a tunnel.
-        let compared = if payload.len() < wire_len as usize {
-            &payload[..payload.len().min(12)]
-        } else {
-            payload
-        };
-        let digest = FixedState::default().hash_one((src, dst, wire_len, compared));
+        // A snap length keeps less of a datagram that is in a tunnel, so its numbers stand for it.
+        let numbers = datagram.envelope().map(|it| (it.seq, it.channel_id, it.session, it.send_ns));
+        let compared = if numbers.is_some() { &[] } else { payload };
+        let digest = FixedState::default().hash_one((src, dst, wire_len, numbers, compared));
         let known = match self.sightings.entry(digest) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let seq = datagram.envelope().map(|it| it.seq);
+                let seq = numbers.map(|it| it.0);
                 new.insert(Sightings { view, times: 1, only_in_tunnel: is_in_tunnel, dst, seq });
                 self.recent.push_back((recv_ns, digest));
                 self.datagrams += 1;
@@ -100,7 +100,12 @@ impl Copies {
         }
         let is_alike = known.view == view;
         known.times += u32::from(is_alike);
-        *if is_alike { &mut self.seen_alike } else { &mut self.seen_otherwise } += 1;
+        match known.times {
+            _ if !is_alike => self.seen_otherwise += 1,
+            2 => self.seen_twice += 1,
+            3 => self.seen_thrice += 1,
+            _ => {}
+        }
         let is_copy = !is_alike || (self.is_doubled && known.times % 2 == 0);
         census.copies += u64::from(is_copy);
         is_copy

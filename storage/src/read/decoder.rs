@@ -152,7 +152,11 @@ impl Decoder {
         let (mut flaw, mut is_udp) = (None, false);
         self.fragments.push(ip, recv_ns, packet.inspection, |mut udp, inspection| {
             is_udp = true;
-            if udp.payload.len() < udp.wire_len as usize {
+            let is_in_tunnel = || ip.dst() != *udp.dst.ip();
+            // A mirror can cut a frame short before it wraps it.
+            if udp.payload.len() < udp.wire_len as usize
+                && (packet.frame.len() < packet.wire_len as usize || is_in_tunnel())
+            {
                 self.census.add_cut(packet);
             }
             if inspection == Inspection::BadChecksum && !self.ignores_checksums {
@@ -186,11 +190,8 @@ impl Decoder {
             }
             let protocol = if fits { protocol } else { protocol.unfit() };
             if let Some(copies) = &mut self.copies {
-                let (whole, is_in_tunnel) = (
-                    udp.received(recv_ns, stamp_kind, role, protocol, 0),
-                    ip.dst() != *udp.dst.ip(),
-                );
-                if copies.is_copy(packet, &whole, is_in_tunnel, &mut self.census) {
+                let whole = udp.received(recv_ns, stamp_kind, role, protocol, 0);
+                if copies.is_copy(packet, &whole, is_in_tunnel(), &mut self.census) {
                     return;
                 }
             }

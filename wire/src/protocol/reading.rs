@@ -25,21 +25,26 @@ fn folded<'a>(most_significant_first: impl Iterator<Item = &'a u8>) -> u64 {
     most_significant_first.fold(0, |sum, byte| sum.wrapping_mul(257).wrapping_add((*byte).into()))
 }
 
+/// The last eight bytes, with zeros before them if there are fewer.
+#[inline(always)]
+fn padded(bytes: &[u8]) -> [u8; 8] {
+    let short =
+        || bytes.iter().fold(0, |word: u64, byte| word << 8 | u64::from(*byte)).to_be_bytes();
+    bytes.last_chunk().copied().unwrap_or_else(short)
+}
+
 impl Declaration {
     #[inline(always)]
     fn read(&self, field: Field, payload: &[u8]) -> Option<u64> {
-        let unused_bits = 64 - 8 * field.bytes as u32;
-        let word = match payload.get(field.at..)?.first_chunk() {
-            Some(word) => *word,
-            None => {
-                let mut word = [0; 8];
-                word.iter_mut().zip(field.of(payload)?).for_each(|(to, byte)| *to = *byte);
-                word
-            }
+        let (end, unused_bits) = (field.at + field.bytes, 64 - 8 * field.bytes as u32);
+        // One load, of the eight bytes that start with the field or else end with it.
+        let (word, before_bits) = match payload.get(field.at..)?.first_chunk() {
+            Some(word) => (*word, 0),
+            None => (padded(payload.get(..end)?), unused_bits),
         };
         Some(match self.byte_order {
-            ByteOrder::Big => u64::from_be_bytes(word) >> unused_bits,
-            ByteOrder::Little => u64::from_le_bytes(word) & u64::MAX >> unused_bits,
+            ByteOrder::Big => u64::from_be_bytes(word) << before_bits >> unused_bits,
+            ByteOrder::Little => u64::from_le_bytes(word) >> before_bits & u64::MAX >> unused_bits,
         })
     }
 
@@ -55,12 +60,13 @@ impl Declaration {
 
     #[inline(always)]
     fn passes(&self, test: &Test, payload: &[u8]) -> bool {
-        self.read(test.field(), payload).is_some_and(|value| test.is.contains(&value))
+        let Some(value) = self.read(test.field(), payload) else { return false };
+        test.is.iter().fold(false, |is_any, it| is_any | (*it == value))
     }
 
     #[inline(always)]
     fn passes_any(&self, tests: &[Test], payload: &[u8]) -> bool {
-        tests.iter().any(|test| self.passes(test, payload))
+        !tests.is_empty() && tests.iter().any(|test| self.passes(test, payload))
     }
 
     #[inline(always)]
@@ -109,8 +115,23 @@ impl Declaration {
         self.require.iter().all(|test| self.passes(test, payload))
             && self.length.is_none_or(|it| self.stated_len(it, payload) == Some(wire_len))
             && self.messages.as_ref().is_none_or(ends_with_a_message)
-            && (self.numbers(payload, wire_len).is_some()
-                || self.passes_any(&self.unnumbered, payload))
+            && (payload.len() >= wire_len.max(self.header_len())
+                || self.is_readable(payload, wire_len))
+    }
+
+    /// Where the last of the fields that give an envelope ends.
+    #[inline(always)]
+    fn header_len(&self) -> usize {
+        let end = |field: Option<Field>| field.map_or(0, |it| it.at + it.bytes);
+        let times = end(self.send_time.map(|it| it.field())).max(end(self.send_time_nanoseconds));
+        let stream = end(self.session).max(end(self.channel));
+        end(Some(self.sequence)).max(end(self.count)).max(times).max(stream)
+    }
+
+    /// A heartbeat may lack its count, and a snap length may have spared the header.
+    #[cold]
+    fn is_readable(&self, payload: &[u8], wire_len: usize) -> bool {
+        self.numbers(payload, wire_len).is_some() || self.passes_any(&self.unnumbered, payload)
     }
 
     /// `None` if it is outside the sequence, or too short.
@@ -124,8 +145,12 @@ impl Declaration {
         let count = match (&self.messages, self.count) {
             (Some(messages @ Messages { counted: Some(test), .. }), _) => {
                 let mut count = 0;
-                let visit = |at: usize| count += u32::from(self.passes(test, &payload[at..]));
-                let end = self.walk(messages, payload, visit);
+                let end = self.walk(
+                    messages,
+                    payload,
+                    #[inline(always)]
+                    |at| count += u32::from(self.passes(test, &payload[at..])),
+                );
                 (end == wire_len).then_some(count)?
             }
             _ if is_announcement => 0,

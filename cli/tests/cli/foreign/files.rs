@@ -5,6 +5,8 @@ use serde_json::Value;
 use super::{Frame, frames, listed, pcap};
 use crate::rig::*;
 
+type Rewrite = fn(&[u8]) -> Vec<u8>;
+
 /// With `clean.pcap`, which has one gap, and its frames.
 fn rig() -> (Rig, Vec<Frame>) {
     let rig = Rig::offline();
@@ -63,6 +65,16 @@ fn files_that_follow_one_another_are_one_recording_whatever_their_names() {
             rig.write(&format!("{site}/cap{nth}"), pcap(part));
             rig.write(&format!("both/{site}{nth}"), pcap(part));
         }
+    }
+    for (pause_s, count, blind) in [(59, 1, 0), (61, 1, 1), (86_401, 2, 0)] {
+        let later = all[300..].iter().map(|(ns, it)| (ns + pause_s * dz_wire::SECOND, it.clone()));
+        rig.write("early", pcap(&all[..300]));
+        rig.write("late", pcap(&Vec::from_iter(later)));
+        let report = rig.run("report early late --json").ok().json();
+        assert_eq!(
+            ["recordings", "blind"].map(|it| listed(&report, it, "site").len()),
+            [count, blind]
+        );
     }
     assert_eq!(recordings(&rig, "ams fra"), ["ams 2", "fra 2"]);
     assert_eq!(recordings(&rig, "both"), ["ams0 2", "fra0 2"]);
@@ -155,7 +167,7 @@ fn tagged(frame: &[u8], tag: &[u8]) -> Vec<u8> {
 fn mirrors_labels_and_stamps_are_unwrapped_however_they_nest() {
     const LABELS: [u8; 10] = [0x88, 0x47, 0, 1, 0, 9, 0, 2, 1, 9];
     let (rig, all) = rig();
-    let wrappers: [fn(&[u8]) -> Vec<u8>; 12] = [
+    let wrappers: [Rewrite; 12] = [
         |it| in_ip(47, &[0, 0, 0x88, 0xBE], it),
         |it| in_ip(47, &[0x10, 0, 0x88, 0xBE, 0, 0, 0, 1, 0x10, 0, 0, 1, 0, 0, 0, 0], it),
         in_erspan_3,
@@ -184,7 +196,7 @@ fn a_spans_copies_are_the_captures_and_a_feeds_duplicate_is_still_counted() {
     let (rig, mut all) = rig();
     all.insert(50, all[50].clone());
     rig.write("clean.pcap", pcap(&all));
-    let egress: [fn(&[u8]) -> Vec<u8>; 2] = [|it| it.into(), |it| tagged(it, &[0x81, 0, 0, 5])];
+    let egress: [Rewrite; 2] = [|it| it.into(), |it| tagged(it, &[0x81, 0, 0, 5])];
     for copy in egress {
         let both = all.iter().flat_map(|(ns, it)| [(*ns, it.clone()), (ns + 300, copy(it))]);
         rig.write("span", pcap(&Vec::from_iter(both)));

@@ -342,3 +342,14 @@ fn a_feed_that_was_recorded_as_the_wrong_protocol_is_not_judged_until_it_is_name
         );
     }
 }
+
+#[test]
+fn datagrams_that_only_look_alike_are_no_copies() {
+    let rig = Rig::offline();
+    rig.write("same", pcap(&Vec::from_iter((0..1000).map(|nth| frame(1, 1000 * nth, b"hello")))));
+    assert_eq!(report(&rig, "same --protocol opaque")["datagrams"], 1000);
+
+    let cut = (1..1000).map(|nth| frame(1, 1000 * nth, &Wire::Mold.payload(nth..nth + 1, 0)));
+    rig.write("cut", pcap(&Vec::from_iter(cut.map(|(ns, it)| (ns, it[..64].to_vec())))));
+    assert_eq!(listed(&report(&rig, "cut"), "instances", "datagrams missing"), ["999 0"]);
+}
