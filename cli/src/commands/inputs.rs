@@ -24,8 +24,8 @@ struct Flags {
     /// Objects, any pcap or pcapng files, directories of either, pipes, or - for stdin
     #[arg(value_name = "INPUT", required = true)]
     paths: Vec<PathBuf>,
-    #[arg(long, value_name = "NAME|FILE", help = protocol_help())]
-    protocol: Option<String>,
+    #[arg(long, value_name = "NAME|FILE", value_parser = parse_protocol, help = protocol_help())]
+    protocol: Option<StatedProtocol>,
     /// In a foreign file, this port is mktdata whatever it carries
     #[arg(long, value_name = "PORT")]
     mktdata_port: Vec<u16>,
@@ -38,6 +38,18 @@ struct Flags {
     /// Believe datagrams whose UDP checksums are wrong, as in a file whose addresses were rewritten
     #[arg(long)]
     ignore_checksums: bool,
+}
+
+#[derive(Clone)]
+struct StatedProtocol {
+    text: String,
+    protocol: Protocol,
+}
+
+fn parse_protocol(text: &str) -> Result<StatedProtocol, String> {
+    let protocol =
+        read_protocol(text).map_err(|why| plain(&format!("{why:#}").replace("\n ", ":")))?;
+    Ok(StatedProtocol { text: text.into(), protocol })
 }
 
 fn protocol_help() -> String {
@@ -93,28 +105,18 @@ impl<const TAKES_SITES: bool> clap::FromArgMatches for Inputs<TAKES_SITES> {
         if TAKES_SITES {
             inputs.sites = SiteFlags::from_arg_matches(matches)?.site;
         }
-        let protocol = flags.protocol.as_deref().map(read_protocol).transpose();
-        inputs.protocol = protocol.map_err(|why| {
-            clap::Error::raw(
-                clap::error::ErrorKind::InvalidValue,
-                plain_lines(&format!("--protocol: {why:#}")),
-            )
-        })?;
+        inputs.protocol = flags.protocol.as_ref().map(|it| it.protocol);
         inputs.ignore_checksums = flags.ignore_checksums;
         let ports = [flags.mktdata_port, flags.refdata_port, flags.snapshot_port];
         for (role, ports) in PortRole::ALL.into_iter().zip(ports) {
             inputs.stated_ports.extend(ports.into_iter().map(|port| (port, role)));
         }
-        Ok(Self { inputs, stated_protocol: flags.protocol })
+        Ok(Self { inputs, stated_protocol: flags.protocol.map(|it| it.text) })
     }
 
     fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
         Self::from_arg_matches(matches).map(|inputs| *self = inputs)
     }
-}
-
-fn plain_lines(text: &str) -> String {
-    text.lines().map(|line| plain(line) + "\n").collect()
 }
 
 impl<const TAKES_SITES: bool> Deref for Inputs<TAKES_SITES> {

@@ -233,8 +233,10 @@ fn summary(
         let dirs =
             format!(" staging={} completed={}", dirs.staging.display(), dirs.completed.display());
         let dirs = if matches!(mode, Mode::Archive) { &dirs } else { "" };
+        let other = Some(feed.protocol).filter(|it| !it.is_doublezero());
+        let protocol = other.map(|it| format!(" protocol={it}")).unwrap_or_default();
         lines.push(format!(
-            "feed {} group={}{ports} interface={interface}{dirs}",
+            "feed {}{protocol} group={}{ports} interface={interface}{dirs}",
             feed.spec, feed.group
         ));
     }
