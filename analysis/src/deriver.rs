@@ -2,7 +2,7 @@
 
 use dz_schemas::{DatagramRow, Origin, Row, Rows, Time};
 use dz_sequence::Placements;
-use dz_wire::{ChannelInstance, Datagram, Ending, Identity, Note, Observer};
+use dz_wire::{ChannelInstance, Datagram, Ending, Envelope, Identity, Note, Observer};
 use serde::{Deserialize, Serialize};
 
 use crate::loss::{Findings, LossFold, Opening};
@@ -157,6 +157,45 @@ fn emit_findings(findings: &mut Findings, origin: &Origin, emit: &mut impl FnMut
 }
 
 impl<F: FnMut(&Rows)> Deriving<'_, F> {
+    #[inline(always)]
+    fn take(&mut self, datagram: &Datagram<'_>, envelope: Option<&Envelope>) {
+        let Some(envelope) = envelope else { return };
+        let instance @ ChannelInstance { source_addr, channel_id, dst_port } = envelope.instance();
+        let taken = self.deriver.loss.take(envelope);
+        let magic = datagram.header().map(|it| it.magic());
+        match &mut self.deriver.market {
+            Some(_) if !datagram.protocol.is_doublezero() => {}
+            Some((how, _)) if how.magic.zip(magic).is_some_and(|(wanted, own)| wanted != own) => {
+                self.rows.refuse(Refusal::ForeignMagic)
+            }
+            Some((_, market)) => {
+                market.take(datagram, envelope, taken, &self.deriver.loss.engine, &mut self.rows)
+            }
+            None => {}
+        }
+        self.deriver.place(&mut self.rows);
+        self.datagrams.push(&DatagramRow {
+            recv_ts: Time(datagram.recv_ns),
+            send_ts: Time(envelope.send_ns.unwrap_or(0)),
+            recv_ts_kind: datagram.stamp_kind,
+            source_addr,
+            channel_id,
+            dst_port,
+            feed: self.deriver.loss.engine.feed_of(envelope),
+            port_role: datagram.role,
+            group_addr: *datagram.dst.ip(),
+            sequence_number: envelope.seq,
+            reset_count: envelope.session as u8,
+            payload_len: datagram.payload.len() as u16,
+            wire_payload_len: datagram.wire_len,
+            drop_delta: datagram.drops_before.try_into().unwrap_or(u32::MAX),
+            copy_index: self.deriver.copies.index(datagram.recv_ns, instance, envelope.seq),
+        });
+        if self.datagrams.len == BATCH_ROWS {
+            self.flush();
+        }
+    }
+
     fn flush(&mut self) {
         let Deriver { loss, origin, .. } = &mut *self.deriver;
         if self.datagrams.len > 0 {
@@ -186,41 +225,10 @@ impl<F: FnMut(&Rows)> Deriving<'_, F> {
 impl<F: FnMut(&Rows)> Observer for Deriving<'_, F> {
     #[inline(always)]
     fn datagram(&mut self, datagram: &Datagram<'_>) {
-        let Some(envelope) = datagram.envelope() else { return };
-        let instance @ ChannelInstance { source_addr, channel_id, dst_port } = envelope.instance();
-        let taken = self.deriver.loss.take(&envelope);
-        let magic = datagram.header().map(|it| it.magic());
-        match &mut self.deriver.market {
-            Some(_) if !datagram.protocol.is_doublezero() => {}
-            Some((how, _)) if how.magic.zip(magic).is_some_and(|(wanted, own)| wanted != own) => {
-                self.rows.refuse(Refusal::ForeignMagic)
-            }
-            Some((_, market)) => {
-                market.take(datagram, &envelope, taken, &self.deriver.loss.engine, &mut self.rows)
-            }
-            None => {}
-        }
-        self.deriver.place(&mut self.rows);
-        self.datagrams.push(&DatagramRow {
-            recv_ts: Time(datagram.recv_ns),
-            send_ts: Time(envelope.send_ns.unwrap_or(0)),
-            recv_ts_kind: datagram.stamp_kind,
-            source_addr,
-            channel_id,
-            dst_port,
-            feed: self.deriver.loss.engine.feed_of(&envelope),
-            port_role: datagram.role,
-            group_addr: *datagram.dst.ip(),
-            sequence_number: envelope.seq,
-            reset_count: envelope.session as u8,
-            payload_len: datagram.payload.len() as u16,
-            wire_payload_len: datagram.wire_len,
-            drop_delta: datagram.drops_before.try_into().unwrap_or(u32::MAX),
-            copy_index: self.deriver.copies.index(datagram.recv_ns, instance, envelope.seq),
-        });
-        if self.datagrams.len == BATCH_ROWS {
-            self.flush();
-        }
+        datagram.with_envelope(
+            #[inline(always)]
+            |envelope| self.take(datagram, envelope),
+        );
     }
 
     fn note(&mut self, note: &Note) {

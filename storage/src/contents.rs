@@ -1,7 +1,7 @@
 //! Counts an object's content for its manifest: while writing it, and again to verify it.
 
 use dz_wire::packet::{Inspection, Link, Udp};
-use dz_wire::{Cause, ChannelInstance, Loss, Protocol, Reassembler};
+use dz_wire::{Cause, ChannelInstance, Envelope, Loss, Protocol, Reassembler};
 use foldhash::HashMap;
 
 use crate::InstanceCoverage;
@@ -82,9 +82,17 @@ impl Payloads {
         let datagram = udp.received(0, Default::default(), Default::default(), self.protocol, 0);
         // Manifests have always called a DoubleZero header short unless all of it is there.
         let is_whole = !self.protocol.is_doublezero() || datagram.header().is_some();
-        let Some(envelope) = datagram.envelope().filter(|_| is_whole) else {
-            return self.short += 1;
-        };
+        datagram.with_envelope(
+            #[inline(always)]
+            |envelope| match envelope.filter(|_| is_whole) {
+                Some(envelope) => self.cover(envelope),
+                None => self.short += 1,
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn cover(&mut self, envelope: &Envelope) {
         let instance = envelope.instance();
         if self.instances.get(self.latest).is_none_or(|latest| latest.instance() != instance) {
             let Some(index) = self.find(instance, envelope.seq) else { return self.unlisted += 1 };

@@ -122,6 +122,20 @@ impl<'a> Datagram<'a> {
         }
     }
 
+    /// Calls `take` with that. DoubleZero gets a copy of `take` to itself, in which most of the
+    /// envelope is constant, so this is for what runs on every datagram.
+    #[inline(always)]
+    pub fn with_envelope(&self, take: impl FnOnce(Option<&Envelope>)) {
+        #[inline(never)]
+        fn of_other(datagram: Datagram<'_>, take: impl FnOnce(Option<&Envelope>)) {
+            take(Envelope::of_other(&datagram).as_ref())
+        }
+        match self.header() {
+            Some(header) => take(Some(&Envelope::of(self, header))),
+            None => of_other(*self, take),
+        }
+    }
+
     /// DoubleZero's header, if it has a whole one.
     #[inline(always)]
     pub fn header(&self) -> Option<Header<'a>> {

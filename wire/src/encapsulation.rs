@@ -14,16 +14,17 @@ pub(crate) const VXLAN_PORTS: [u16; 2] = [4789, 8472];
 /// Labels can carry Ethernet that carries labels. This bounds the recursion.
 const NESTING_MAX: u8 = 4;
 
+/// The bytes from the IPv4 header on. A slice comes back in registers, as a parsed header would not.
 #[inline(always)]
-pub(crate) fn by_ethertype(ethertype: u16, rest: &[u8]) -> Option<Ipv4<'_>> {
-    if ethertype == IPV4 { Ipv4::new(rest) } else { below_tags(ethertype, rest, NESTING_MAX) }
+pub(crate) fn by_ethertype(ethertype: u16, rest: &[u8]) -> Option<&[u8]> {
+    if ethertype == IPV4 { Some(rest) } else { below_tags(ethertype, rest, NESTING_MAX) }
 }
 
-fn below_tags(mut ethertype: u16, mut rest: &[u8], nesting: u8) -> Option<Ipv4<'_>> {
+fn below_tags(mut ethertype: u16, mut rest: &[u8], nesting: u8) -> Option<&[u8]> {
     loop {
         // How many bytes come before the next ethertype.
         let len = match ethertype {
-            IPV4 => return Ipv4::new(rest),
+            IPV4 => return Some(rest),
             _ if VLAN_TAGS.contains(&ethertype) => 2,
             _ if MPLS.contains(&ethertype) => return below_labels(rest, nesting.checked_sub(1)?),
             // A subtype, a version and a time. The version's low byte says whether that has 48 bits.
@@ -36,12 +37,13 @@ fn below_tags(mut ethertype: u16, mut rest: &[u8], nesting: u8) -> Option<Ipv4<'
 }
 
 /// Labels do not say what they carry: IP, or Ethernet with or without a control word.
-fn below_labels(labels: &[u8], nesting: u8) -> Option<Ipv4<'_>> {
+fn below_labels(labels: &[u8], nesting: u8) -> Option<&[u8]> {
     let bottom = labels.chunks_exact(4).position(|label| label[2] & 1 == 1)?;
     let carried = &labels[4 * (bottom + 1)..];
     let ethernet_at =
         |at: usize| below_tags(be16(carried, at + 12)?, carried.get(at + ETHERNET_LEN..)?, nesting);
-    Ipv4::new(carried).or_else(|| ethernet_at(0)).or_else(|| ethernet_at(4))
+    let is_ip = |bytes: &&[u8]| Ipv4::new(bytes).is_some();
+    Some(carried).filter(is_ip).or_else(|| ethernet_at(0).filter(is_ip)).or_else(|| ethernet_at(4))
 }
 
 pub(crate) fn in_gre(gre: &[u8]) -> Option<Ipv4<'_>> {
@@ -59,7 +61,7 @@ pub(crate) fn in_gre(gre: &[u8]) -> Option<Ipv4<'_>> {
             let frame = inner.get(if has_subheader { 20 } else { 12 }..)?;
             if is_ip { Ipv4::new(frame) } else { Link::Ethernet.ipv4(frame) }
         }
-        ethertype => by_ethertype(ethertype, inner),
+        ethertype => Ipv4::new(by_ethertype(ethertype, inner)?),
     }
 }
 

@@ -49,6 +49,7 @@ impl Envelope {
     }
 
     /// Of a datagram that has no whole DoubleZero header.
+    #[inline]
     pub(crate) fn of_other(datagram: &Datagram<'_>) -> Option<Self> {
         let Datagram { src, dst, role, protocol, payload, wire_len, recv_ns, .. } = *datagram;
         if protocol.is_doublezero() {

@@ -44,13 +44,13 @@ impl Link {
     /// The IPv4 packet that `frame` carries, below any tags and labels.
     #[inline(always)]
     pub fn ipv4(self, frame: &[u8]) -> Option<Ipv4<'_>> {
-        match self {
-            Self::Ethernet => by_ethertype(be16(frame, 12)?, frame.get(ETHERNET_LEN..)?),
-            Self::RawIp => Ipv4::new(frame),
-            Self::Loopback => Ipv4::new(frame.get(4..)?),
-            Self::LinuxCooked => by_ethertype(be16(frame, 14)?, frame.get(16..)?),
-            Self::LinuxCooked2 => by_ethertype(be16(frame, 0)?, frame.get(20..)?),
-        }
+        Ipv4::new(match self {
+            Self::Ethernet => by_ethertype(be16(frame, 12)?, frame.get(ETHERNET_LEN..)?)?,
+            Self::RawIp => frame,
+            Self::Loopback => frame.get(4..)?,
+            Self::LinuxCooked => by_ethertype(be16(frame, 14)?, frame.get(16..)?)?,
+            Self::LinuxCooked2 => by_ethertype(be16(frame, 0)?, frame.get(20..)?)?,
+        })
     }
 }
 

@@ -8,7 +8,9 @@ use std::net::Ipv4Addr;
 
 use dz_wire::packet::Udp;
 use dz_wire::protocol::Fitness;
-use dz_wire::{Cause, DATAGRAM_CAP, HEADER_LEN, PortRole, Protocol, SECOND, StampKind};
+use dz_wire::{
+    Cause, DATAGRAM_CAP, Datagram, Envelope, HEADER_LEN, PortRole, Protocol, SECOND, StampKind,
+};
 
 use crate::FeedSettings;
 pub use histogram::Histogram;
@@ -165,7 +167,18 @@ impl Health {
             return counters.unfit += 1;
         }
         let datagram = udp.received(recv_ns, stamp_kind, role, self.protocol, 0);
-        let Some(envelope) = datagram.envelope() else {
+        datagram.with_envelope(
+            #[inline(always)]
+            |envelope| self.observe_header(&datagram, envelope),
+        );
+    }
+
+    #[inline(always)]
+    fn observe_header(&mut self, datagram: &Datagram<'_>, envelope: Option<&Envelope>) {
+        let Datagram { role, recv_ns, stamp_kind, wire_len, .. } = *datagram;
+        let (feed, fallback) = (&mut self.counters, stamp_kind == StampKind::ApplicationFallback);
+        let counters = &mut feed.roles[role as usize];
+        let Some(envelope) = envelope else {
             return counters.short += u64::from(self.protocol.is_doublezero());
         };
         match envelope.send_ns.map(|send_ns| recv_ns.checked_sub(send_ns)) {
@@ -177,7 +190,7 @@ impl Health {
         }
         let mut heartbeat = envelope.count == 0;
         if let Some(header) = datagram.header() {
-            let (declared, received) = (header.declared_len(), udp.wire_len as usize);
+            let (declared, received) = (header.declared_len(), wire_len as usize);
             if declared != received || declared > DATAGRAM_CAP {
                 counters.declared_over_cap += u64::from(declared > DATAGRAM_CAP);
                 counters.declared_under_header += u64::from(declared < HEADER_LEN);
@@ -186,9 +199,9 @@ impl Health {
             }
             feed.magics.add(header.magic(), 1);
             feed.schema_versions.add(header.schema_version().into(), 1);
-            heartbeat = header.message_count() == 1 && udp.wire_len == HEARTBEAT_LEN;
+            heartbeat = header.message_count() == 1 && wire_len == HEARTBEAT_LEN;
         }
-        self.instances.observe(&envelope, heartbeat);
+        self.instances.observe(envelope, heartbeat);
     }
 
     pub(crate) fn count_drops(&mut self, cause: Cause, role: Option<PortRole>, count: u64) {

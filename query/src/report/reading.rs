@@ -14,8 +14,8 @@ use dz_analysis::overruns::OverrunClaims;
 use dz_schemas::{EraRow, GapRow, Listened, RunRow, Verdict};
 use dz_storage::{Flaws, Recording, Window};
 use dz_wire::{
-    Cause, ChannelInstance, Datagram, Ending, Flow, Loss, Note, Observer, PortRole, Protocol,
-    Source,
+    Cause, ChannelInstance, Datagram, Ending, Envelope, Flow, Loss, Note, Observer, PortRole,
+    Protocol, Source,
 };
 use serde::Serialize;
 
@@ -236,6 +236,31 @@ impl Reading {
 }
 
 impl Reader<'_, '_> {
+    #[inline(always)]
+    fn take(&mut self, datagram: &Datagram<'_>, envelope: Option<&Envelope>) {
+        if let Some(envelope) = envelope {
+            self.fold.take(envelope);
+        }
+        if !self.is_inside {
+            return;
+        }
+        self.reading.traffic.take(datagram, envelope);
+        let Some(envelope) = envelope else {
+            return self.reading.unjudged += u64::from(!datagram.protocol.is_judged());
+        };
+        let Some(Outlet { batch, .. }) = &mut self.race else { return };
+        if self.task.is_raced {
+            batch
+                .items
+                .extend(Arrival::of(envelope).map(|it| (envelope.recv_ns, Raced::Vantages(it))));
+        }
+        if self.line_search.wants(envelope) {
+            batch.items.extend(
+                Sighting::of(datagram, envelope).map(|it| (envelope.recv_ns, Raced::Lines(it))),
+            );
+        }
+    }
+
     /// Counts the arrivals since the window's edge was last crossed, or the object began.
     #[cold]
     fn end_stretch(&mut self) {
@@ -334,26 +359,10 @@ impl Observer for Reader<'_, '_> {
             self.is_inside = !self.is_inside;
         }
         self.stretch_ns = (self.stretch_ns.0.min(recv_ns), self.stretch_ns.1.max(recv_ns));
-        let envelope = datagram.envelope();
-        if let Some(envelope) = &envelope {
-            self.fold.take(envelope);
-        }
-        if !self.is_inside {
-            return;
-        }
-        self.reading.traffic.take(datagram, envelope.as_ref());
-        let Some(envelope) = &envelope else {
-            return self.reading.unjudged += u64::from(!datagram.protocol.is_judged());
-        };
-        let Some(Outlet { batch, .. }) = &mut self.race else { return };
-        if self.task.is_raced {
-            batch.items.extend(Arrival::of(envelope).map(|it| (recv_ns, Raced::Vantages(it))));
-        }
-        if self.line_search.wants(envelope) {
-            batch
-                .items
-                .extend(Sighting::of(datagram, envelope).map(|it| (recv_ns, Raced::Lines(it))));
-        }
+        datagram.with_envelope(
+            #[inline(always)]
+            |envelope| self.take(datagram, envelope),
+        );
     }
 
     fn note(&mut self, note: &Note) {

@@ -119,7 +119,8 @@ impl Census {
 
     /// Of a packet in which no UDP datagram was found.
     #[cold]
-    pub(super) fn add_unread(&mut self, packet: &Packet<'_>, ip: Option<Ipv4<'_>>) {
+    pub(super) fn add_unread(&mut self, packet: &Packet<'_>) {
+        let ip = packet.link.and_then(|link| link.ipv4(packet.frame));
         let innermost = std::iter::successors(ip, |it| it.tunnelled()).last();
         let is_cut = packet.frame.len() < packet.wire_len as usize;
         let stranger = match innermost.map(Ipv4::protocol) {

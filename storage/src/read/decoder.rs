@@ -145,72 +145,78 @@ impl Decoder {
         mut deliver: impl FnMut(&Datagram<'_>),
     ) -> Option<Flaw> {
         let Some(ip) = packet.link.and_then(|link| link.ipv4(packet.frame)) else {
-            self.census.add_unread(packet, None);
+            self.census.add_unread(packet);
             return None;
         };
         let Packet { recv_ns, stamp_kind, mut drops_before, .. } = *packet;
-        let (mut flaw, mut is_udp) = (None, false);
-        self.fragments.push(ip, recv_ns, packet.inspection, |mut udp, inspection| {
-            is_udp = true;
-            let is_in_tunnel = || ip.dst() != *udp.dst.ip();
-            // A mirror can cut a frame short before it wraps it.
-            if udp.payload.len() < udp.wire_len as usize
-                && (packet.frame.len() < packet.wire_len as usize || is_in_tunnel())
-            {
-                self.census.add_cut(packet);
-            }
-            if inspection == Inspection::BadChecksum && !self.ignores_checksums {
-                let is_a_feeds = packet.role.is_some() || self.destinations.recognises(&udp);
-                let is_wanted = |(feed, seen): &(Feed, HashSet<_>)| {
-                    seen.contains(&udp.dst) || udp.magic_feed() == Some(*feed)
-                };
-                if !is_a_feeds {
-                    self.census.add_stranger(Stranger::BadChecksum);
+        let (mut flaw, mut is_udp, outer_dst) = (None, false, ip.dst());
+        self.fragments.push(
+            ip,
+            recv_ns,
+            packet.inspection,
+            #[inline(always)]
+            |mut udp, inspection| {
+                is_udp = true;
+                let is_in_tunnel = || outer_dst != *udp.dst.ip();
+                // A mirror can cut a frame short before it wraps it.
+                if udp.payload.len() < udp.wire_len as usize
+                    && (packet.frame.len() < packet.wire_len as usize || is_in_tunnel())
+                {
+                    self.census.add_cut(packet);
                 }
-                self.census.has_feed |= is_a_feeds;
-                let counts = is_a_feeds && self.only.as_ref().is_none_or(is_wanted);
-                return flaw = counts.then_some(Flaw::Corrupt);
-            }
-            let treatment = match (packet.role, self.stated_protocol.or(packet.protocol)) {
-                (Some(role), Some(protocol)) => Some(Treatment {
-                    role,
-                    protocol,
-                    fits: self.fitness[role as usize].admits(protocol, &udp),
-                }),
-                (role, protocol) => self.destinations.take(&udp, role, protocol),
-            };
-            let Some(Treatment { role, protocol, fits }) = treatment else {
-                return self.census.add_stranger(Stranger::Udp(udp.dst));
-            };
-            self.census.has_feed = true;
-            if let Some((feed, seen)) = &mut self.only
-                && !(protocol.is_doublezero() && is_of(*feed, seen, &udp))
-            {
-                return;
-            }
-            let protocol = if fits { protocol } else { protocol.unfit() };
-            if let Some(copies) = &mut self.copies {
-                let whole = udp.received(recv_ns, stamp_kind, role, protocol, 0);
-                if copies.is_copy(packet, &whole, is_in_tunnel(), &mut self.census) {
+                if inspection == Inspection::BadChecksum && !self.ignores_checksums {
+                    let is_a_feeds = packet.role.is_some() || self.destinations.recognises(&udp);
+                    let is_wanted = |(feed, seen): &(Feed, HashSet<_>)| {
+                        seen.contains(&udp.dst) || udp.magic_feed() == Some(*feed)
+                    };
+                    if !is_a_feeds {
+                        self.census.add_stranger(Stranger::BadChecksum);
+                    }
+                    self.census.has_feed |= is_a_feeds;
+                    let counts = is_a_feeds && self.only.as_ref().is_none_or(is_wanted);
+                    return flaw = counts.then_some(Flaw::Corrupt);
+                }
+                let treatment = match (packet.role, self.stated_protocol.or(packet.protocol)) {
+                    (Some(role), Some(protocol)) => Some(Treatment {
+                        role,
+                        protocol,
+                        fits: self.fitness[role as usize].admits(protocol, &udp),
+                    }),
+                    (role, protocol) => self.destinations.take(&udp, role, protocol),
+                };
+                let Some(Treatment { role, protocol, fits }) = treatment else {
+                    return self.census.add_stranger(Stranger::Udp(udp.dst));
+                };
+                self.census.has_feed = true;
+                if let Some((feed, seen)) = &mut self.only
+                    && !(protocol.is_doublezero() && is_of(*feed, seen, &udp))
+                {
                     return;
                 }
-            }
-            if !self.aliases.is_empty() {
-                let alias = self.aliases.get(&(*udp.src.ip(), udp.dst));
-                (udp.src, udp.dst) = alias.copied().unwrap_or((udp.src, udp.dst));
-            }
-            let mut datagrams = udp.datagrams(protocol, inspection == Inspection::OverMtu);
-            for udp in &mut datagrams {
-                let drops_before = std::mem::take(&mut drops_before);
-                deliver(&udp.received(recv_ns, stamp_kind, role, protocol, drops_before));
-            }
-            flaw = datagrams
-                .has_remainder()
-                .then_some(Flaw::Offload)
-                .or((!fits).then_some(Flaw::Unfit));
-        });
+                let protocol = if fits { protocol } else { protocol.unfit() };
+                if let Some(copies) = &mut self.copies {
+                    let whole = udp.received(recv_ns, stamp_kind, role, protocol, 0);
+                    if copies.is_copy(packet, &whole, is_in_tunnel(), &mut self.census) {
+                        return;
+                    }
+                }
+                if !self.aliases.is_empty() {
+                    let alias = self.aliases.get(&(*udp.src.ip(), udp.dst));
+                    (udp.src, udp.dst) = alias.copied().unwrap_or((udp.src, udp.dst));
+                }
+                let mut datagrams = udp.datagrams(protocol, inspection == Inspection::OverMtu);
+                for udp in &mut datagrams {
+                    let drops_before = std::mem::take(&mut drops_before);
+                    deliver(&udp.received(recv_ns, stamp_kind, role, protocol, drops_before));
+                }
+                flaw = datagrams
+                    .has_remainder()
+                    .then_some(Flaw::Offload)
+                    .or((!fits).then_some(Flaw::Unfit));
+            },
+        );
         if !is_udp && !ip.is_fragment() {
-            self.census.add_unread(packet, Some(ip));
+            self.census.add_unread(packet);
         }
         flaw.inspect(|flaw| self.flaws.count(*flaw))
     }
