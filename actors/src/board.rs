@@ -1,78 +1,41 @@
 //! Everything that the actors publish about themselves, for metrics, status and the summary.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use dz_runtime::ActorState;
+use dz_runtime::Roster;
 use dz_storage::staging::RunId;
 use dz_wire::{Identity, PortRole, SECOND};
 
 use crate::archive::Archive;
 use crate::capture::{LinkReport, TapReport};
-use crate::{CaptureMode, FeedSettings, lock};
+pub(crate) use crate::store::Store;
+use crate::{CaptureMode, FeedSettings, Reloaded, lock};
+
+type Reload = Box<dyn Fn() -> Result<Reloaded, String> + Send + Sync>;
 
 pub(crate) struct Board {
-    pub identity: Identity,
+    pub identity: Mutex<Identity>,
+    /// Without one, the admin endpoint changes nothing.
+    pub token: Mutex<Option<String>>,
     pub mode: CaptureMode,
-    /// Also the time that it started.
-    pub run: RunId,
-    pub feeds: Vec<FeedBoard>,
-    pub store: Store,
-    /// Set once all have been started.
-    pub actors: OnceLock<Vec<Arc<ActorState>>>,
-}
-
-/// Where the datagrams go.
-pub(crate) enum Store {
-    Archive(Arc<Archive>),
-    #[cfg(feature = "rows")]
-    Inline(Vec<Arc<crate::inline::InlineFeed>>),
-}
-
-impl Store {
-    pub fn archive(&self) -> Option<&Archive> {
-        match self {
-            Self::Archive(archive) => Some(archive),
-            #[cfg(feature = "rows")]
-            Self::Inline(_) => None,
-        }
-    }
-
-    pub fn rotate(&self) {
-        match self {
-            Self::Archive(archive) => archive.rotate(),
-            #[cfg(feature = "rows")]
-            Self::Inline(feeds) => feeds.iter().for_each(|feed| feed.rotate()),
-        }
-    }
-
-    pub fn is_writable(&self, feed: usize) -> bool {
-        match self {
-            Self::Archive(archive) => {
-                let mut writers = archive.feeds[feed].writers.iter();
-                writers
-                    .all(|writer| writer.errno.load(Relaxed) == 0 && !writer.stalled.load(Relaxed))
-                    && archive.free_bytes.load(Relaxed) > 0
-            }
-            #[cfg(feature = "rows")]
-            Self::Inline(feeds) => feeds[feed].is_writable(),
-        }
-    }
-
-    /// When, in Unix nanoseconds, and what.
-    pub fn last_fault(&self, feed: usize) -> Option<(u64, String)> {
-        match self {
-            Self::Archive(archive) => lock(&archive.feeds[feed].report).last_fault.clone(),
-            #[cfg(feature = "rows")]
-            Self::Inline(feeds) => feeds[feed].last_fault(),
-        }
-    }
+    pub started_ns: u64,
+    pub feeds: Mutex<Vec<Arc<FeedBoard>>>,
+    /// `None` in inline mode.
+    pub archive: Option<Arc<Archive>>,
+    pub actors: Roster,
+    pub is_stopping: AtomicBool,
+    pub reload: OnceLock<Reload>,
+    /// The latest did.
+    pub reload_failed: AtomicBool,
 }
 
 pub(crate) struct FeedBoard {
     pub settings: FeedSettings,
+    pub run: RunId,
     pub link: Arc<LinkReport>,
     pub taps: Vec<Arc<Mutex<TapReport>>>,
+    pub store: Store,
 }
 
 impl FeedBoard {
@@ -127,28 +90,34 @@ fn silent(ports: &[PortStatus]) -> impl Iterator<Item = &PortStatus> {
 }
 
 impl Board {
-    pub fn actors(&self) -> &[Arc<ActorState>] {
-        self.actors.get().map_or(&[], Vec::as_slice)
+    pub fn feeds(&self) -> Vec<Arc<FeedBoard>> {
+        lock(&self.feeds).clone()
     }
 
-    pub fn capture_actors(&self) -> impl Iterator<Item = &Arc<ActorState>> {
-        self.actors().iter().filter(|actor| actor.spec.name.starts_with("capture-"))
+    /// Ends every open segment or window now.
+    pub fn rotate(&self) {
+        self.feeds().iter().for_each(|feed| feed.store.rotate());
+    }
+
+    pub fn is_writable(&self, feed: &FeedBoard) -> bool {
+        let has_space = self.archive.as_ref().is_none_or(|it| it.free_bytes.load(Relaxed) > 0);
+        has_space && feed.store.is_writable()
     }
 
     /// What keeps the process from being healthy.
     pub fn unhealthy(&self) -> Vec<String> {
-        let down = self.actors().iter().filter(|actor| !actor.is_running());
-        down.map(|actor| format!("actor {} is not running", actor.spec.name)).collect()
+        let down = self.actors.actors().into_iter().filter(|actor| !actor.is_running());
+        let down = down.map(|actor| format!("actor {} is not running", actor.spec.name));
+        down.chain(self.is_stopping.load(Relaxed).then(|| "stopping".into())).collect()
     }
 
     /// What keeps it from recording every feed.
     pub fn problems(&self) -> Vec<String> {
         let mut reasons = self.unhealthy();
-        reasons.extend(self.actors.get().is_none().then(|| "starting".to_owned()));
-        for (index, FeedBoard { settings, link, .. }) in self.feeds.iter().enumerate() {
-            let because = |why| format!("feed {} {why}", settings.spec);
-            reasons.extend((!link.is_joined()).then(|| because("is not joined")));
-            reasons.extend((!self.store.is_writable(index)).then(|| because("cannot be written")));
+        for feed in self.feeds() {
+            let because = |why| format!("feed {} {why}", feed.settings.spec);
+            reasons.extend((!feed.link.is_joined()).then(|| because("is not joined")));
+            reasons.extend((!self.is_writable(&feed)).then(|| because("cannot be written")));
         }
         reasons
     }
@@ -156,7 +125,7 @@ impl Board {
     /// Those, and each port that is silent.
     pub fn unready(&self) -> Vec<String> {
         let mut reasons = self.problems();
-        for feed in self.feeds.iter().filter(|feed| feed.link.is_joined()) {
+        for feed in self.feeds().iter().filter(|feed| feed.link.is_joined()) {
             let spec = &feed.settings.spec;
             for PortStatus { role, port, .. } in silent(&feed.ports(dz_runtime::wall_ns())) {
                 reasons.push(format!("feed {spec} hears nothing on its {role} port, {port}"));

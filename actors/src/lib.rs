@@ -6,6 +6,7 @@
 mod archive;
 mod board;
 mod capture;
+mod dir_lock;
 pub mod health;
 mod http;
 #[cfg(feature = "rows")]
@@ -19,13 +20,14 @@ mod recorder;
 pub mod replay;
 mod sender;
 mod settings;
+mod store;
 pub mod venue;
 
 pub use capture::{LiveCapture, ring_bytes};
 /// Opens recordings and derives their rows, for the loader and for inline mode.
 pub use dz_query as derive;
 pub use placement::Placement;
-pub use recorder::{FeedSummary, Recorder};
+pub use recorder::{FeedSummary, Recorder, Reloaded};
 pub use sender::Sender;
 pub use settings::{
     AdminSettings, ArchiveSettings, CaptureMode, CaptureSettings, FeedSettings, Settings,

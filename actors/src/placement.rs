@@ -1,6 +1,9 @@
 //! Which CPU each actor runs on, and which capture actors read each feed.
 
+use dz_runtime::ActorSpec;
+
 use crate::capture::{Device, Netlink};
+use crate::recorder::Stage;
 use crate::{CaptureMode, FeedSettings, Settings};
 
 const COMPRESSORS_MAX: usize = 8;
@@ -55,12 +58,14 @@ impl Placement {
         Self { capture_cpus, archive_cpus, feeds }
     }
 
-    pub fn compressors(&self) -> usize {
-        self.archive_cpus.len().min(COMPRESSORS_MAX)
+    /// The last ones, as for capture.
+    pub fn compressor_cpus(&self) -> &[usize] {
+        &self.archive_cpus[self.archive_cpus.len().saturating_sub(COMPRESSORS_MAX)..]
     }
 
-    pub fn shares_a_cpu(&self) -> bool {
-        self.archive_cpus.iter().any(|cpu| self.capture_cpus.contains(cpu))
+    /// For an actor that may block: a thread of its own, on the CPUs that capture leaves.
+    pub(crate) fn beside_capture(&self, name: &str, stage: Stage) -> ActorSpec {
+        ActorSpec { thread_cpus: self.archive_cpus.clone(), ..ActorSpec::new(name, stage as usize) }
     }
 
     /// The CPU of each of a feed's rings.
@@ -78,7 +83,7 @@ mod tests {
         let placed = Placement::choose(&[3, 5, 6], &[], &[], &[true]);
         assert_eq!((placed.capture_cpus, placed.archive_cpus), (vec![6], vec![3, 5]));
         let placed = Placement::choose(&[3], &[], &[], &[true]);
-        assert!(placed.shares_a_cpu() && placed.archive_cpus == [3]);
+        assert_eq!((placed.capture_cpus, placed.archive_cpus), (vec![3], vec![3]));
         assert_eq!(Placement::choose(&[0, 1], &[], &[1], &[]).capture_cpus, [0]);
     }
 

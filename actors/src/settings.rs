@@ -20,7 +20,7 @@ pub struct Settings {
     pub admin: AdminSettings,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FeedSettings {
     /// A line of a feed is a feed of its own here, named as in `cme@a`.
     pub spec: String,

@@ -18,6 +18,13 @@ pub fn pin(cpus: &[usize]) -> io::Result<()> {
     Ok(sched_setaffinity(Pid::from_raw(0), &mask)?)
 }
 
+/// A cpuset can shrink under a running process, and an unpinned thread beats none.
+pub(crate) fn pin_or_warn(cpus: &[usize], who: &str) {
+    if let Err(error) = pin(cpus) {
+        tracing::warn!("{who} cannot use CPUs {cpus:?}: {error}");
+    }
+}
+
 /// Gives the calling thread a tenth of the weight of the threads that it shares a CPU with.
 #[allow(unsafe_code)]
 pub(crate) fn give_way() {

@@ -1,16 +1,21 @@
-//! Pinned executors, lossy mailboxes, a supervisor and io_uring files. Knows no feed.
+//! Actors, their mailboxes and supervisor, pinned executors and io_uring files. Knows no feed.
 
+mod actor;
 pub mod append;
+mod buffer;
 pub mod cpus;
+mod disk;
 pub mod executor;
 mod mailbox;
 pub mod namespace;
 mod stop;
 mod supervisor;
 
+pub use actor::{Actor, ActorSpec, ActorState, Context, Place, Wake};
+pub use buffer::Buffer;
 pub use mailbox::{Inbox, Mailbox, mailbox};
 pub use stop::Stop;
-pub use supervisor::{ActorSpec, ActorState, Clock, Context, Failure, Supervisor, SystemClock};
+pub use supervisor::{Roster, Supervisor};
 
 /// Unix nanoseconds, on the clock that stamps packets.
 pub fn wall_ns() -> u64 {

@@ -1,10 +1,9 @@
-//! Bounded, lossy queues between actors. There is no blocking send, so no sender ever waits.
+//! Bounded, lossy queues between actors. A sender waits only if it asks to, and may block.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
-use crate::Stop;
+use crate::executor;
 
 pub fn mailbox<T>(capacity: usize) -> (Mailbox<T>, Inbox<T>) {
     let (sender, receiver) = flume::bounded(capacity);
@@ -31,6 +30,12 @@ impl<T> Mailbox<T> {
         let _ = self.offer(message);
     }
 
+    /// Blocks until there is room. It hands `message` back only if the inbox is gone.
+    pub fn send_blocking(&self, message: T) -> Result<(), T> {
+        assert!(!executor::is_on_core(), "an actor on a core must not block");
+        self.sender.send(message).map_err(flume::SendError::into_inner)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.sender.is_empty()
     }
@@ -54,11 +59,16 @@ impl<T> Inbox<T> {
         self.0.try_recv().ok()
     }
 
-    /// Waits for a message, until `timeout` passes or `stop` is requested.
-    pub fn next_within(&self, timeout: Duration, stop: &Stop) -> Option<T> {
-        let either =
-            flume::Selector::new().recv(&self.0, Result::ok).recv(stop.channel(), |_| None);
-        either.wait_timeout(timeout).ok().flatten()
+    /// Waits for a message, for ever once every sender is gone.
+    pub async fn next(&self) -> T {
+        match self.0.recv_async().await {
+            Ok(message) => message,
+            Err(flume::RecvError::Disconnected) => std::future::pending().await,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// Blocks for a message; `None` once every sender is gone.
@@ -83,13 +93,5 @@ mod tests {
         let offers: Vec<_> = (0..4).map(|n| mailbox.offer(n)).collect();
         assert_eq!((offers, mailbox.drops()), (vec![Ok(()), Ok(()), Err(2), Err(3)], 2));
         assert_eq!([(); 3].map(|()| inbox.try_next()), [Some(0), Some(1), None]);
-    }
-
-    #[test]
-    fn a_stop_ends_the_wait_for_a_message() {
-        let (_mailbox, inbox) = mailbox::<u8>(1);
-        let stop = Stop::new().unwrap();
-        stop.request();
-        assert_eq!(inbox.next_within(Duration::from_secs(3600), &stop), None);
     }
 }

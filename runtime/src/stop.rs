@@ -43,10 +43,6 @@ impl Stop {
     pub async fn requested(&self) {
         let _ = self.0.channel.recv_async().await;
     }
-
-    pub(crate) fn channel(&self) -> &flume::Receiver<()> {
-        &self.0.channel
-    }
 }
 
 /// Readable once the request has come.

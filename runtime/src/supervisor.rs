@@ -1,37 +1,22 @@
-//! Runs each actor on its own thread, restarts it when it fails, and stops actors upstream first.
+//! Places each actor, restarts it when it fails, and stops actors upstream first.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::AssertUnwindSafe;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
-use crate::{Stop, cpus};
+use futures_lite::FutureExt;
+
+use crate::executor::{Core, Priority};
+use crate::{Actor, ActorSpec, ActorState, Context, Place, Stop};
 
 const FIRST_WAIT: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const TRIES_WHILE_STOPPING: u32 = 2;
-
-pub type Failure = Box<dyn std::error::Error + Send + Sync>;
-
-/// Time as the supervisor sees it, so that tests can jump it.
-pub trait Clock: Send + Sync + 'static {
-    fn now(&self) -> Instant;
-    fn sleep(&self, duration: Duration, stop: &Stop);
-}
-
-pub struct SystemClock;
-
-impl Clock for SystemClock {
-    fn now(&self) -> Instant {
-        Instant::now()
-    }
-
-    fn sleep(&self, duration: Duration, stop: &Stop) {
-        stop.sleep(duration);
-    }
-}
 
 /// How long a failed actor waits before its next run.
 #[derive(Default)]
@@ -53,168 +38,126 @@ impl Pacing {
     }
 }
 
-pub struct ActorSpec {
-    pub name: String,
-    /// Empty leaves the thread where its parent may run.
-    pub cpus: Vec<usize>,
-    /// Runs at a lower priority than its neighbours.
-    pub gives_way: bool,
-}
+/// A supervisor's actors as they are now, for any thread to look at.
+#[derive(Clone, Default)]
+pub struct Roster(Arc<Mutex<Vec<Arc<ActorState>>>>);
 
-impl ActorSpec {
-    pub fn new(name: impl Into<String>, cpus: &[usize]) -> Self {
-        Self { name: name.into(), cpus: cpus.to_vec(), gives_way: false }
+impl Roster {
+    pub fn actors(&self) -> Vec<Arc<ActorState>> {
+        self.lock().clone()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<Arc<ActorState>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// What can be seen of an actor from outside.
-pub struct ActorState {
-    pub spec: ActorSpec,
-    running: AtomicBool,
-    restarts: AtomicU64,
-    beats: AtomicU64,
-}
-
-impl ActorState {
-    pub fn is_running(&self) -> bool {
-        self.running.load(Ordering::Relaxed)
-    }
-
-    pub fn restarts(&self) -> u64 {
-        self.restarts.load(Ordering::Relaxed)
-    }
-
-    /// How often it has called [`Context::beat`].
-    pub fn beats(&self) -> u64 {
-        self.beats.load(Ordering::Relaxed)
-    }
-}
-
-/// Handed to each run of an actor.
-pub struct Context {
-    pub stop: Stop,
-    pub state: Arc<ActorState>,
-}
-
-impl Context {
-    /// Shows a watchdog that the actor's loop still turns.
-    #[inline]
-    pub fn beat(&self) {
-        // Only this thread writes it.
-        self.state.beats.store(self.state.beats() + 1, Ordering::Relaxed);
-    }
-
-    /// With the `fault-injection` feature, panics once for each file that is given the actor's
-    /// name in the directory `DZ_RECORDER_PANIC_DIR`. Otherwise nothing.
-    #[inline]
-    pub fn fault_point(&self) {
-        #[cfg(feature = "fault-injection")]
-        if let Some(dir) = std::env::var_os("DZ_RECORDER_PANIC_DIR") {
-            let trigger = std::path::Path::new(&dir).join(&self.state.spec.name);
-            assert!(std::fs::remove_file(trigger).is_err(), "injected fault");
-        }
-    }
-}
-
-struct Stage {
+struct Supervised {
+    state: Arc<ActorState>,
     stop: Stop,
-    /// Each thread holds a sender, so the channel closes when the last one ends.
-    alive: flume::Sender<()>,
+    /// Closes once the actor has ended and been dropped.
     ended: flume::Receiver<()>,
+    /// When it was last looked at.
+    beats: Option<u64>,
 }
 
+#[derive(Default)]
 pub struct Supervisor {
-    clock: Arc<dyn Clock>,
-    stages: Vec<Stage>,
-    actors: Vec<Arc<ActorState>>,
+    /// By CPU. Each is started for its first actor.
+    cores: BTreeMap<usize, Core>,
+    actors: Vec<Supervised>,
+    roster: Roster,
 }
 
 impl Supervisor {
-    pub fn new(clock: impl Clock) -> Self {
-        Self { clock: Arc::new(clock), stages: Vec::new(), actors: Vec::new() }
+    pub fn roster(&self) -> &Roster {
+        &self.roster
     }
 
-    pub fn actors(&self) -> &[Arc<ActorState>] {
-        &self.actors
-    }
-
-    /// Runs `body` until it returns `Ok`, again after each error or panic. At shutdown, lower
-    /// stages are stopped first.
-    pub fn spawn(
-        &mut self,
-        stage: usize,
-        spec: ActorSpec,
-        mut body: impl FnMut(&Context) -> Result<(), Failure> + Send + 'static,
-    ) -> io::Result<()> {
-        while self.stages.len() <= stage {
-            let (alive, ended) = flume::bounded(0);
-            self.stages.push(Stage { stop: Stop::new()?, alive, ended });
-        }
-        let builder = thread::Builder::new().name(spec.name.clone());
-        let state = Arc::new(ActorState {
-            spec,
-            running: true.into(),
-            restarts: 0.into(),
-            beats: 0.into(),
-        });
-        self.actors.push(state.clone());
-        let context = Context { stop: self.stages[stage].stop.clone(), state };
-        let (alive, clock) = (self.stages[stage].alive.clone(), self.clock.clone());
-        builder.spawn(move || {
-            if context.state.spec.gives_way {
-                cpus::give_way();
+    /// Runs `actor` until it returns `Ok`, and again after each error or panic.
+    pub fn spawn(&mut self, spec: ActorSpec, actor: impl Actor) -> anyhow::Result<Arc<ActorState>> {
+        let (state, stop) = (Arc::new(ActorState::new(spec)), Stop::new()?);
+        let context = Context { stop: stop.clone(), state: state.clone() };
+        let (alive, ended) = flume::bounded::<()>(0);
+        let task = async move || {
+            supervise(actor, &context).await;
+            drop(alive);
+        };
+        match state.spec.place {
+            Place::FirstOnCore(cpu) => self.core(cpu)?.spawn(Priority::First, task)?,
+            Place::OnCore(cpu) => self.core(cpu)?.spawn(Priority::Ordinary, task)?,
+            Place::OwnThread => {
+                let state = state.clone();
+                thread::Builder::new().name(state.spec.name.clone()).spawn(move || {
+                    state.spec.adopt_thread();
+                    async_io::block_on(task());
+                })?;
             }
-            supervise(&context, &*clock, &mut body);
-            // What the actor owned is released before the next stage hears of its end.
-            drop(body);
-            drop(alive);
-        })?;
-        Ok(())
+        }
+        self.roster.lock().push(state.clone());
+        self.actors.push(Supervised { state: state.clone(), stop, ended, beats: None });
+        Ok(state)
     }
 
-    /// Stops each stage in turn, waiting for it until `deadline(stage)`. Returns the names of
-    /// the actors that were left running.
-    pub fn shut_down(self, mut deadline: impl FnMut(usize) -> Instant) -> Vec<String> {
-        for (index, Stage { stop, alive, ended }) in self.stages.into_iter().enumerate() {
-            stop.request();
-            drop(alive);
-            let _ = ended.recv_deadline(deadline(index));
+    fn core(&mut self, cpu: usize) -> anyhow::Result<&Core> {
+        Ok(match self.cores.entry(cpu) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Core::start(cpu)?),
+        })
+    }
+
+    /// Whether every actor that never waits has turned since the last call.
+    pub fn have_turned(&mut self) -> bool {
+        let mut have_turned = true;
+        for Supervised { state, beats, .. } in &mut self.actors {
+            if matches!(state.spec.place, Place::FirstOnCore(_)) {
+                have_turned &= beats.replace(state.beats()) != *beats;
+            }
         }
-        let running = self.actors.iter().filter(|actor| actor.is_running());
-        running.map(|actor| actor.spec.name.clone()).collect()
+        have_turned
+    }
+
+    /// Stops the chosen actors stage by stage, waiting for each stage until `deadline(stage)`.
+    /// Returns the names of those that were left running.
+    pub fn stop(
+        &mut self,
+        is_chosen: impl Fn(&ActorSpec) -> bool,
+        mut deadline: impl FnMut(usize) -> Instant,
+    ) -> Vec<String> {
+        let chosen = Vec::from_iter(self.actors.extract_if(.., |it| is_chosen(&it.state.spec)));
+        for stage in BTreeSet::from_iter(chosen.iter().map(|it| it.state.spec.stage)) {
+            let actors = || chosen.iter().filter(|it| it.state.spec.stage == stage);
+            let deadline = deadline(stage);
+            // Off the roster first, so that their end does not look like a failure.
+            self.roster.lock().retain(|it| !actors().any(|actor| Arc::ptr_eq(it, &actor.state)));
+            actors().for_each(|actor| actor.stop.request());
+            actors().for_each(|actor| _ = actor.ended.recv_deadline(deadline));
+        }
+        let running = chosen.iter().filter(|it| !it.ended.is_disconnected());
+        running.map(|it| it.state.spec.name.clone()).collect()
     }
 }
 
-fn supervise(
-    context: &Context,
-    clock: &dyn Clock,
-    body: &mut dyn FnMut(&Context) -> Result<(), Failure>,
-) {
+async fn supervise(mut actor: impl Actor, context: &Context) {
     let ActorState { spec, running, restarts, .. } = &*context.state;
     let mut pacing = Pacing::default();
     loop {
-        let started = clock.now();
-        running.store(true, Ordering::Relaxed);
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            // A cpuset can shrink under a running process; an unpinned actor beats none.
-            if let Some(Err(error)) = (!spec.cpus.is_empty()).then(|| cpus::pin(&spec.cpus)) {
-                tracing::warn!("actor {} cannot use CPUs {:?}: {error}", spec.name, spec.cpus);
-            }
-            body(context)
-        }));
-        running.store(false, Ordering::Relaxed);
+        let started = Instant::now();
+        running.store(true, Relaxed);
+        let outcome = AssertUnwindSafe(actor.run(context)).catch_unwind().await;
+        running.store(false, Relaxed);
         let why = match outcome {
             Ok(Ok(())) => return,
             Ok(Err(error)) => format!("{error:#}"),
             Err(panic) => format!("panicked: {}", panic_text(&*panic)),
         };
-        let Some(wait) = pacing.after_failure(clock.now() - started, context.stop.is_requested())
+        let Some(wait) = pacing.after_failure(started.elapsed(), context.stop.is_requested())
         else {
             return tracing::error!("actor {} failed and is given up: {why}", spec.name);
         };
         tracing::error!("actor {} failed and restarts in {wait:?}: {why}", spec.name);
-        restarts.fetch_add(1, Ordering::Relaxed);
-        clock.sleep(wait, &context.stop);
+        restarts.fetch_add(1, Relaxed);
+        context.sleep(wait).await;
     }
 }
 
@@ -224,105 +167,149 @@ fn panic_text(panic: &dyn Any) -> &str {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::sync::Mutex;
-
+pub(crate) mod tests {
     use super::*;
+    use crate::{Wake, cpus, executor, mailbox};
 
     const HOUR: Duration = Duration::from_secs(3600);
 
-    /// Moves only when slept on or told to.
-    #[derive(Clone)]
-    struct JumpingClock(Arc<Mutex<(Instant, Vec<u128>)>>);
+    pub struct Scripted<F>(pub F);
 
-    impl JumpingClock {
-        fn new() -> Self {
-            Self(Arc::new(Mutex::new((Instant::now(), Vec::new()))))
-        }
-
-        fn slept_ms(&self) -> Vec<u128> {
-            self.0.lock().unwrap().1.clone()
+    impl<F: AsyncFnMut(&Context) -> anyhow::Result<()> + Send + 'static> Actor for Scripted<F> {
+        async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+            self.0(context).await
         }
     }
 
-    impl Clock for JumpingClock {
-        fn now(&self) -> Instant {
-            self.0.lock().unwrap().0
-        }
+    fn last_cpu() -> usize {
+        *cpus::allowed().unwrap().last().unwrap()
+    }
 
-        fn sleep(&self, duration: Duration, _: &Stop) {
-            let mut state = self.0.lock().unwrap();
-            state.0 += duration;
-            state.1.push(duration.as_millis());
-        }
+    fn places() -> [Place; 3] {
+        [Place::FirstOnCore(last_cpu()), Place::OnCore(last_cpu()), Place::OwnThread]
+    }
+
+    fn at(place: Place) -> ActorSpec {
+        ActorSpec { place, ..ActorSpec::new("actor", 0) }
+    }
+
+    fn stop_all(supervisor: &mut Supervisor) -> Vec<String> {
+        supervisor.stop(|_| true, |_| Instant::now() + HOUR)
+    }
+
+    /// Runs `test` to its end as an actor on a core.
+    pub fn on_a_core(mut test: impl AsyncFnMut() + Send + 'static) {
+        let mut supervisor = Supervisor::default();
+        let body = async move |_: &Context| {
+            test().await;
+            Ok(())
+        };
+        let state = supervisor.spawn(at(Place::OnCore(last_cpu())), Scripted(body)).unwrap();
+        assert_eq!((stop_all(&mut supervisor).len(), state.restarts()), (0, 0));
     }
 
     #[test]
     fn waits_double_to_five_seconds_and_a_long_run_resets_them() {
-        let clock = JumpingClock::new();
-        let mut supervisor = Supervisor::new(clock.clone());
-        let (done, finished) = flume::bounded(1);
-        let (mut run, time) = (0, clock.clone());
-        let body = move |_: &Context| {
-            run += 1;
-            match run {
-                ..=9 => panic!("run {run}"),
-                10 => time.0.lock().unwrap().0 += Duration::from_millis(5001),
-                11 => {}
-                _ => return Ok(done.send(())?),
-            }
-            Err("an error is a failure too".into())
-        };
-        supervisor.spawn(0, ActorSpec::new("flaky", &[]), body).unwrap();
-        finished.recv().unwrap();
-        assert_eq!(clock.slept_ms(), [50, 100, 200, 400, 800, 1600, 3200, 5000, 5000, 50, 100]);
-        assert_eq!(supervisor.actors()[0].restarts(), 11);
+        let mut pacing = Pacing::default();
+        let runs_ms = [0, 0, 0, 0, 0, 0, 0, 0, 5000, 5001, 0];
+        let waits = runs_ms.map(|ms| pacing.after_failure(Duration::from_millis(ms), false));
+        let waits_ms = waits.map(|wait| wait.unwrap().as_millis());
+        assert_eq!(waits_ms, [50, 100, 200, 400, 800, 1600, 3200, 5000, 5000, 50, 100]);
     }
 
     #[test]
-    fn an_actor_that_fails_while_stopping_gets_two_more_tries_with_no_wait() {
-        let clock = JumpingClock::new();
-        let mut supervisor = Supervisor::new(clock.clone());
-        let runs = Arc::new(AtomicU64::new(0));
-        let counter = runs.clone();
-        let body = move |context: &Context| {
-            context.stop.sleep(HOUR);
-            panic!("run {}", counter.fetch_add(1, Ordering::Relaxed));
-        };
-        supervisor.spawn(0, ActorSpec::new("doomed", &[]), body).unwrap();
-        assert!(supervisor.shut_down(|_| Instant::now() + HOUR).is_empty());
-        assert_eq!((runs.load(Ordering::Relaxed), clock.slept_ms()), (3, vec![0, 0]));
+    fn an_actor_keeps_its_state_and_its_messages_through_an_error_and_two_kinds_of_panic() {
+        for place in places() {
+            let (mut supervisor, (numbers, inbox)) = (Supervisor::default(), mailbox(8));
+            let (report, sums) = flume::unbounded();
+            let mut sum = 0;
+            let body = async move |context: &Context| {
+                while let Wake::Message(number) = context.next(&inbox, HOUR).await {
+                    sum += number;
+                    match number {
+                        1 => anyhow::bail!("an error"),
+                        2 => panic!("in the actor"),
+                        3 => context.unblock(|| panic!("in its blocking work")).await?,
+                        _ => report.send(sum)?,
+                    }
+                }
+                Ok(())
+            };
+            let state = supervisor.spawn(at(place), Scripted(body)).unwrap();
+            (1..=4).for_each(|number| numbers.offer(number).unwrap());
+            assert_eq!((sums.recv(), state.restarts()), (Ok(10), 3), "{place:?}");
+            assert!(stop_all(&mut supervisor).is_empty());
+        }
     }
 
     #[test]
-    fn a_stage_is_told_to_stop_only_after_the_one_before_has_ended() {
-        let mut supervisor = Supervisor::new(JumpingClock::new());
-        let (order, stopped) = flume::unbounded();
-        for stage in [2, 0, 1, 0] {
+    fn an_actor_that_fails_while_stopping_gets_two_more_tries() {
+        let mut supervisor = Supervisor::default();
+        let body = async |context: &Context| {
+            context.sleep(HOUR).await;
+            panic!("every time");
+        };
+        let state = supervisor.spawn(at(Place::OwnThread), Scripted(body)).unwrap();
+        assert_eq!((stop_all(&mut supervisor).len(), state.restarts()), (0, 2));
+    }
+
+    #[test]
+    fn a_stage_is_told_to_stop_only_after_the_one_before_and_a_group_stops_alone() {
+        let (mut supervisor, (order, stopped)) = (Supervisor::default(), flume::unbounded());
+        for (stage, place) in [2, 0, 1, 0, 3].into_iter().zip(places().into_iter().cycle()) {
             let order = order.clone();
-            let body = move |context: &Context| {
-                context.stop.sleep(HOUR);
+            let body = async move |context: &Context| {
+                context.sleep(HOUR).await;
                 Ok(order.send(stage)?)
             };
-            supervisor.spawn(stage, ActorSpec::new("actor", &[]), body).unwrap();
+            let group = (stage == 3).then(|| "feed".to_owned());
+            supervisor.spawn(ActorSpec { stage, group, ..at(place) }, Scripted(body)).unwrap();
         }
-        supervisor.shut_down(|_| Instant::now() + HOUR);
-        assert_eq!(stopped.drain().collect::<Vec<_>>(), [0, 0, 1, 2]);
+        supervisor.stop(|spec| spec.group.is_some(), |_| Instant::now() + HOUR);
+        assert_eq!(supervisor.roster().actors().len(), 4);
+        stop_all(&mut supervisor);
+        assert_eq!(Vec::from_iter(stopped.drain()), [3, 0, 0, 1, 2]);
     }
 
     #[test]
-    fn a_stuck_actor_is_named_at_the_deadline_and_runs_where_it_was_placed() {
-        let mut supervisor = Supervisor::new(JumpingClock::new());
-        let last_cpu = [*cpus::allowed().unwrap().last().unwrap()];
-        let (report, placed) = flume::bounded(1);
-        let (_release, released) = flume::bounded::<()>(0);
-        let body = move |_: &Context| {
+    fn a_stuck_actor_is_noticed_and_named_and_runs_where_it_was_placed() {
+        let (mut supervisor, (report, placed)) = (Supervisor::default(), flume::bounded(1));
+        let body = async move |_: &Context| {
             report.send(cpus::allowed()?)?;
-            let _ = released.recv();
+            std::future::pending().await
+        };
+        supervisor.spawn(at(Place::FirstOnCore(last_cpu())), Scripted(body)).unwrap();
+        assert_eq!(placed.recv().unwrap(), [last_cpu()]);
+        assert_eq!([supervisor.have_turned(), supervisor.have_turned()], [true, false]);
+        assert_eq!(supervisor.stop(|_| true, |_| Instant::now()), ["actor"]);
+    }
+
+    #[test]
+    fn neither_a_busy_actor_nor_blocking_work_keeps_the_core_from_the_first() {
+        let mut supervisor = Supervisor::default();
+        let (release, released) = flume::bounded::<()>(0);
+        let blocked = async move |context: &Context| {
+            let released = released.clone();
+            Ok(context.unblock(move || _ = released.recv()).await?)
+        };
+        let busy = async |context: &Context| {
+            while !context.stop.is_requested() {
+                executor::share_core().await;
+            }
             Ok(())
         };
-        supervisor.spawn(0, ActorSpec::new("stuck", &last_cpu), body).unwrap();
-        assert_eq!(placed.recv().unwrap(), last_cpu);
-        assert_eq!(supervisor.shut_down(|_| Instant::now()), ["stuck"]);
+        let (report, finished) = flume::bounded(1);
+        let first = async move |_: &Context| {
+            for _ in 0..20 {
+                executor::sleep(Duration::from_millis(1)).await;
+            }
+            Ok(report.send(())?)
+        };
+        supervisor.spawn(at(Place::OnCore(last_cpu())), Scripted(blocked)).unwrap();
+        supervisor.spawn(at(Place::OnCore(last_cpu())), Scripted(busy)).unwrap();
+        supervisor.spawn(at(Place::FirstOnCore(last_cpu())), Scripted(first)).unwrap();
+        assert_eq!(finished.recv_timeout(Duration::from_secs(60)), Ok(()));
+        drop(release);
+        assert!(stop_all(&mut supervisor).is_empty());
     }
 }

@@ -65,6 +65,10 @@ impl<W: Write> ObjectWriter<W> {
         self.written
     }
 
+    pub(crate) fn out_mut(&mut self) -> &mut W {
+        &mut self.out
+    }
+
     /// Writes `datagram` under synthesised headers, and declares its drops if no note has.
     pub fn datagram(&mut self, datagram: &Datagram<'_>) -> io::Result<()> {
         let Datagram { recv_ns, src, dst, role, ttl, payload, wire_len, .. } = *datagram;

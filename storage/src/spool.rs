@@ -51,7 +51,7 @@ impl Window {
 
 pub struct Spool {
     dir: PathBuf,
-    budget: u64,
+    pub budget: u64,
     /// By ordinal.
     windows: BTreeMap<u64, Window>,
     state_bytes: u64,

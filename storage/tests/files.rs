@@ -161,7 +161,7 @@ fn salvage(bytes: &[u8], run: RunId) -> Option<(Vec<u64>, dz_storage::Manifest)>
     let pending = || Listing::find(&dirs.staging, segment).unwrap().unwrap();
     dirs.compress(&pending(), 1).unwrap().then(|| {
         dirs.hash(&pending()).unwrap();
-        let path = dirs.completed.join(dirs.publish(segment).unwrap().stem().object_name());
+        let path = dirs.completed.join(dirs.publish(&pending()).unwrap().stem().object_name());
         let found = collect(CaptureFile::open(&path).unwrap()).0;
         (found.iter().map(|(it, _)| it.recv_ns).collect(), verify(&path).unwrap().manifest.unwrap())
     })

@@ -1,109 +1,221 @@
-//! The compressor, hasher and manifest actors. Each does one step of one segment at a time.
+//! The assembler, hasher and manifest actors. Each does one step of one segment at a time.
 
+use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use dz_runtime::{Context, Inbox};
-use dz_storage::DEFAULT_LEVEL;
-use dz_storage::staging::{Listing, Pending, Published, Stage};
+use dz_runtime::{Actor, Context, Inbox};
+use dz_storage::staging::{Listing, Pending, Published, Segment, Stage};
+use dz_storage::{DEFAULT_LEVEL, Manifest, durable};
 
-use super::{Archive, FeedArchive, Job};
+use super::stream::{State, StreamGuard};
+use super::{Archive, FeedStore, Job};
 use crate::lock;
 
+/// Of zstd, each faster and larger than the one before.
+pub(super) const LEVELS: [i32; 4] = [DEFAULT_LEVEL, -1, -3, -7];
 const IDLE_WAKE: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_millis(200);
 
 /// Trades size for speed as segments pile up, since a backlog is uncompressed and evicts history.
-fn level_for(backlog_per_compressor: usize) -> i32 {
-    match backlog_per_compressor {
-        ..=2 => DEFAULT_LEVEL,
-        3..=4 => -1,
-        5..=8 => -3,
-        _ => -7,
+fn level_for(backlog_per_assembler: usize) -> i32 {
+    match backlog_per_assembler {
+        ..=2 => LEVELS[0],
+        3..=4 => LEVELS[1],
+        5..=8 => LEVELS[2],
+        _ => LEVELS[3],
     }
 }
 
-fn serve<T>(inbox: &Inbox<T>, context: &Context, mut handle: impl FnMut(T)) {
+/// Runs `step` on each job, where it may block.
+async fn serve(
+    archive: &Arc<Archive>,
+    inbox: &Inbox<Job>,
+    context: &Context,
+    step: impl Fn(&Archive, Job) + Copy + Send + 'static,
+) -> anyhow::Result<()> {
     while !context.stop.is_requested() {
-        let message = inbox.next_within(IDLE_WAKE, &context.stop);
+        let job = context.next(inbox, IDLE_WAKE).await.message();
         context.fault_point();
-        message.map(&mut handle);
+        if let Some(job) = job {
+            let archive = archive.clone();
+            context.unblock(move || step(&archive, job)).await?;
+        }
     }
-}
-
-fn failed(feed: &FeedArchive, step: &str, error: &io::Error) {
-    lock(&feed.report).publication_failures += 1;
-    feed.fault(format!("cannot {step} a segment, and will try again: {error}"));
+    Ok(())
 }
 
 /// Runs `step` if the segment is still at `stage` and nobody else has it. True if that succeeded.
-fn advance(
-    archive: &Archive,
-    job: Job,
-    (stage, name): (Stage, &str),
-    step: impl FnOnce(&FeedArchive, &Pending) -> io::Result<()>,
-) -> bool {
-    let (feed, Some(_claim)) = (&archive.feeds[job.feed], archive.claim(job)) else { return false };
-    let outcome = Listing::find(&feed.dirs.staging, job.segment).and_then(|pending| {
-        pending.filter(|it| it.stage == stage).map(|pending| step(feed, &pending)).transpose()
+fn advance(job: &Job, stage: Stage, step: impl FnOnce(&Pending) -> io::Result<()>) -> bool {
+    let Job { feed, segment } = job;
+    let Some(_claim) = feed.claim(*segment) else { return false };
+    let outcome = Listing::find(&feed.dirs.staging, *segment).and_then(|pending| {
+        let Some(pending) = pending.filter(|it| it.stage == stage) else { return Ok(false) };
+        step(&pending).inspect_err(|error| set_aside_if_unreadable(feed, &pending, error))?;
+        Ok(true)
     });
-    outcome.inspect_err(|error| failed(feed, name, error)).is_ok_and(|done| done.is_some())
+    let verb = match stage {
+        Stage::Captured => "compress",
+        Stage::Compressed => "hash",
+        Stage::Hashed => "publish",
+    };
+    outcome.inspect_err(|error| failed(feed, verb, error)).unwrap_or(false)
 }
 
-pub(crate) fn compress(archive: &Archive, compressors: usize, context: &Context) {
-    serve(&archive.to_compressors.inbox, context, |job| {
-        let level = level_for(archive.backlog.load(Relaxed) / compressors);
-        let step = |feed: &FeedArchive, pending: &Pending| {
-            if !feed.dirs.compress(pending, level)? && pending.bytes > 0 {
-                feed.fault(format!("{} has no readable header, and is set aside", pending.segment));
+fn failed(feed: &FeedStore, verb: &str, error: &io::Error) {
+    lock(&feed.report).publication_failures += 1;
+    feed.fault(format!("cannot {verb} a segment, and will try again: {error}"));
+}
+
+/// A segment that can never be published must not hold up those after it. The next one declares it.
+fn set_aside_if_unreadable(feed: &FeedStore, pending: &Pending, error: &io::Error) {
+    const TRIES: usize = 3;
+    use io::ErrorKind::{InvalidData, NotFound, QuotaExceeded, StorageFull};
+    let stays_unreadable = |path| {
+        (0..TRIES).all(|_| {
+            std::thread::sleep(RETRY_AFTER / 4);
+            let read =
+                std::fs::File::open(path).and_then(|mut it| io::copy(&mut it, &mut io::sink()));
+            read.is_err_and(|error| error.raw_os_error().is_some_and(is_damage))
+        })
+    };
+    let is_beyond_use = match error.kind() {
+        StorageFull | QuotaExceeded | NotFound => false,
+        InvalidData => true,
+        _ => pending.files.iter().any(stays_unreadable),
+    };
+    if is_beyond_use && feed.dirs.set_aside(pending).is_ok() {
+        tracing::error!("feed {}: {} cannot be read, and is set aside", feed.spec, pending.segment);
+    }
+}
+
+/// As opposed to an error of this process's own, such as having no descriptor left.
+fn is_damage(errno: i32) -> bool {
+    matches!(errno, libc::EIO | libc::EBADMSG | libc::EUCLEAN | libc::ENODATA | libc::EILSEQ)
+}
+
+/// Makes objects of the segments that were spilled, or that an earlier run left unfinished.
+pub(super) struct Assembler {
+    pub archive: Arc<Archive>,
+    pub assemblers: usize,
+}
+
+impl Actor for Assembler {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        let assemblers = self.assemblers;
+        let assemble = move |archive: &Archive, job: Job| {
+            let (feed, level) = (&job.feed, level_for(archive.backlog.load(Relaxed) / assemblers));
+            let step = |pending: &Pending| {
+                if !feed.dirs.compress(pending, level)? && pending.bytes > 0 {
+                    feed.fault(format!("{} has no readable header, and is set aside", job.segment));
+                }
+                Ok(())
+            };
+            if advance(&job, Stage::Captured, step) {
+                let _ = archive.backlog.fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1));
+                archive.to_hasher.mailbox.hint(job);
+                archive.wake_rotator();
             }
-            Ok(())
         };
-        if advance(archive, job, (Stage::Captured, "compress"), step) {
-            let _ =
-                archive.backlog.fetch_update(Relaxed, Relaxed, |waiting| waiting.checked_sub(1));
-            archive.to_hasher.mailbox.hint(job);
-            archive.wake_rotator();
-        }
-    });
+        serve(&self.archive, &self.archive.to_assemblers.inbox, context, assemble).await
+    }
 }
 
-pub(crate) fn hash(archive: &Archive, context: &Context) {
-    serve(&archive.to_hasher.inbox, context, |job| {
-        if advance(archive, job, (Stage::Compressed, "hash"), |feed, pending| {
-            feed.dirs.hash(pending)
-        }) {
-            archive.to_publisher.mailbox.hint(job.feed);
-        }
-    });
+/// Digests what the assemblers make. A compressor digests its own bytes as it makes them.
+pub(super) struct Hasher(pub Arc<Archive>);
+
+impl Actor for Hasher {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        let hash = |archive: &Archive, job: Job| {
+            if advance(&job, Stage::Compressed, |pending| job.feed.dirs.hash(pending)) {
+                archive.to_publisher.mailbox.hint(Publication::Ready(job.feed));
+            }
+        };
+        serve(&self.0, &self.0.to_hasher.inbox, context, hash).await
+    }
 }
 
-pub(crate) fn publish(archive: &Archive, context: &Context) {
-    serve(&archive.to_publisher.inbox, context, |index| match publish_ready(archive, index) {
-        Ok(0) => {}
-        Ok(_) => archive.wake_rotator(),
-        Err(error) => failed(&archive.feeds[index], "publish", &error),
-    });
+pub(super) enum Publication {
+    /// A compressor's object is durable, and lacks only this.
+    Finished { stream: StreamGuard, manifest: Box<Manifest> },
+    /// The feed's oldest segment may be ready.
+    Ready(Arc<FeedStore>),
+}
+
+/// The manifest actor.
+pub(super) struct Publisher(pub Arc<Archive>);
+
+impl Actor for Publisher {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        // Finished objects whose manifests the disk had no room for.
+        let mut postponed = VecDeque::new();
+        while !context.stop.is_requested() {
+            let wait = if postponed.is_empty() { IDLE_WAKE } else { RETRY_AFTER };
+            let message = context.next(&self.0.to_publisher.inbox, wait).await.message();
+            context.fault_point();
+            let (archive, mut due) = (self.0.clone(), std::mem::take(&mut postponed));
+            due.extend(message);
+            if !due.is_empty() {
+                let work = move || due.into_iter().filter_map(|it| attend(&archive, it)).collect();
+                postponed = context.unblock(work).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Hands `publication` back if it is to be tried again.
+fn attend(archive: &Archive, publication: Publication) -> Option<Publication> {
+    match &publication {
+        Publication::Ready(feed) => match publish_ready(feed) {
+            Ok(0) => {}
+            Ok(_) => archive.wake_rotator(),
+            Err(error) => failed(feed, "publish", &error),
+        },
+        Publication::Finished { stream: StreamGuard(stream), manifest } => {
+            // Under the claim, since a stream that has failed is the assembler's.
+            let _claim =
+                stream.feed.claim(stream.segment).filter(|_| stream.state() == State::Open)?;
+            let outcome = stream.feed.dirs.commit_frame(stream.segment, manifest);
+            match durable::if_room(outcome.inspect_err(|it| failed(&stream.feed, "publish", it))) {
+                Ok(Some(())) => stream.end(State::Done),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => stream.end(State::Deleted),
+                Err(_) => stream.end(State::Failed),
+                Ok(None) => {
+                    drop(_claim);
+                    return Some(publication);
+                }
+            }
+        }
+    }
+    None
 }
 
 /// Publishes the feed's oldest segments, up to the first that is not ready.
-fn publish_ready(archive: &Archive, index: usize) -> io::Result<usize> {
-    let (feed, mut count) = (&archive.feeds[index], 0);
-    for Pending { segment, stage, .. } in Listing::of(&feed.dirs.staging)?.pending {
-        let claim = (stage == Stage::Hashed).then(|| archive.claim(Job { feed: index, segment }));
-        let Some(_claim) = claim.flatten() else { break };
-        // It may have been evicted since the listing.
-        if Listing::find(&feed.dirs.staging, segment)?.is_none() {
-            continue;
-        }
-        let Published { name, holds: (held, what), recovered } = feed.dirs.release(segment)?;
-        if recovered {
-            tracing::warn!("feed {}: recovered {held} {what} into {name}", feed.spec);
-        }
-        let mut report = lock(&feed.report);
-        report.published += 1;
-        report.recovered += u64::from(recovered);
-        count += 1;
+fn publish_ready(feed: &Arc<FeedStore>) -> io::Result<usize> {
+    let first_open = feed.first_open();
+    let is_published = |pending: &Pending| {
+        let job = Job { feed: feed.clone(), segment: pending.segment };
+        let step = |pending: &Pending| {
+            feed.dirs.release(pending).map(|published| count(feed, pending.segment, published))
+        };
+        pending.segment < first_open && advance(&job, Stage::Hashed, step)
+    };
+    Ok(Listing::of(&feed.dirs.staging)?.pending.into_iter().take_while(is_published).count())
+}
+
+fn count(feed: &FeedStore, segment: Segment, published: Published) {
+    let Published { name, chain_end, holds: (held, what), recovered } = published;
+    if recovered {
+        tracing::warn!("feed {}: recovered {held} {what} into {name}", feed.spec);
     }
-    Ok(count)
+    *lock(&feed.chain_end) = Some(chain_end);
+    if let Some(run) = feed.latest_run().filter(|run| run.id == segment.run) {
+        run.published.fetch_add(held, Relaxed);
+    }
+    let mut report = lock(&feed.report);
+    report.published += 1;
+    report.recovered += u64::from(recovered);
 }

@@ -22,6 +22,8 @@ pub(crate) struct TapReport {
     pub blind_ns: u64,
     /// When the present blind interval began.
     pub blind_since_ns: Option<u64>,
+    /// Handed on or discarded.
+    pub packets: u64,
     /// Packets handed on after the request to stop.
     pub drained: u64,
 }

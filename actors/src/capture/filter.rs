@@ -4,8 +4,8 @@ use std::net::Ipv4Addr;
 
 use dz_storage::pcapng::SNAP_LEN;
 use libc::{
-    BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IND, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K,
-    BPF_LD, BPF_LDX, BPF_MISC, BPF_MSH, BPF_RET, BPF_TAX, BPF_TXA, BPF_W, sock_filter,
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IND, BPF_JA, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K,
+    BPF_LD, BPF_LDX, BPF_MISC, BPF_MOD, BPF_MSH, BPF_RET, BPF_TAX, BPF_TXA, BPF_W, sock_filter,
 };
 
 use super::device::Device;
@@ -37,6 +37,10 @@ impl Program {
         let [jt, jf] = [yes, no].map(|target| (self.0.len() - target) as u8);
         self.0.push(sock_filter { code: (BPF_JMP | test | BPF_K) as u16, jt, jf, k });
         self.0.len()
+    }
+
+    fn jump(&mut self, target: Label) -> Label {
+        self.op(BPF_JMP | BPF_JA, (self.0.len() - target) as u32)
     }
 
     /// Loads a field, and goes to `yes` if it is any of `values`.
@@ -172,16 +176,54 @@ pub(super) fn by_feed(around: &Encapsulation, feeds: &[FeedSettings]) -> Vec<soc
     p.finish()
 }
 
-/// Sends a packet to the ring of the CPU that received it. `PACKET_FANOUT_CPU` would take the
-/// CPU's number modulo the rings, which puts CPUs 2 and 4 on the same one of two.
-pub(super) fn by_cpu(cpus: &[usize]) -> Vec<sock_filter> {
+/// Where one feed's rings stand among the sockets of a hook.
+pub(super) struct RingPlaces {
+    pub group: Ipv4Addr,
+    /// Each ring's CPU, and its place.
+    pub rings: Vec<(usize, usize)>,
+}
+
+/// Sends each packet to a ring of its group's feed, and any other to [`OTHER_TRAFFIC`]. The ring's
+/// own filter, which sees the packet as this does, looks at the rest.
+pub(super) fn by_group(feeds: &[RingPlaces], device: &Device) -> Vec<sock_filter> {
     let mut p = Program::default();
-    let mut otherwise = p.op(BPF_RET | BPF_A, 0);
-    for (ring, &cpu) in cpus.iter().enumerate() {
-        let chosen = p.op(BPF_RET | BPF_K, ring as u32);
-        otherwise = p.branch(BPF_JEQ, cpu as u32, chosen, otherwise);
+    let mut next_feed = p.op(BPF_RET | BPF_K, OTHER_TRAFFIC as u32);
+    for RingPlaces { group, rings } in feeds {
+        let chosen = by_cpu(&mut p, rings);
+        // A branch reaches only 255 instructions, which many rings can take.
+        let other = if rings.len() == 1 { next_feed } else { p.jump(next_feed) };
+        next_feed = p.branch(BPF_JEQ, group.to_bits(), chosen, other);
     }
-    let (load, field) = ancillary(libc::SKF_AD_CPU);
-    p.op(BPF_LD | load, field);
+    // A packet that is leaving starts at its link header and one that comes in does not, so these
+    // offsets are from a named header.
+    let at = |header: i32, offset: i32| (header + offset) as u32;
+    if device.is_ethernet() {
+        let plain = p.op(BPF_LD | BPF_W | BPF_ABS, at(libc::SKF_LL_OFF, 14 + 16));
+        p.jump(next_feed);
+        // The kernel has lifted out the outer VLAN tag; an inner one is still in the frame.
+        let tagged = p.op(BPF_LD | BPF_W | BPF_ABS, at(libc::SKF_LL_OFF, 18 + 16));
+        p.if_any((BPF_H | BPF_ABS, at(libc::SKF_LL_OFF, 12)), &[IPV4], plain, tagged);
+    } else {
+        p.op(BPF_LD | BPF_W | BPF_ABS, at(libc::SKF_NET_OFF, 16));
+    }
     p.finish()
+}
+
+/// Chooses the ring of the CPU that received the packet. `PACKET_FANOUT_CPU` would take the CPU's
+/// number modulo the rings, which puts CPUs 2 and 4 on the same one of two.
+fn by_cpu(p: &mut Program, rings: &[(usize, usize)]) -> Label {
+    let choose = |p: &mut Program, value: usize, place: usize| {
+        let (otherwise, chosen) = (p.0.len(), p.op(BPF_RET | BPF_K, place as u32));
+        p.branch(BPF_JEQ, value as u32, chosen, otherwise);
+    };
+    let first = p.op(BPF_RET | BPF_K, rings[0].1 as u32);
+    if rings.len() == 1 {
+        return first;
+    }
+    // What other CPUs receive is shared out.
+    (1..rings.len()).for_each(|nth| choose(p, nth, rings[nth].1));
+    p.op(BPF_ALU | BPF_MOD | BPF_K, rings.len() as u32);
+    rings.iter().for_each(|&(cpu, place)| choose(p, cpu, place));
+    let (load, field) = ancillary(libc::SKF_AD_CPU);
+    p.op(BPF_LD | load, field)
 }

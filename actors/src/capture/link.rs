@@ -1,6 +1,5 @@
 //! Follows a feed's device by name, and keeps its taps supplied and its group joined.
 
-use std::any::Any;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddrV4;
@@ -10,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use dz_runtime::{Context, Mailbox, mailbox, wall_ns};
+use dz_runtime::{Actor, Context, Mailbox, mailbox, wall_ns};
 use dz_storage::Framing;
 use dz_wire::{Cause, Unwatched};
 use enumset::EnumSet;
@@ -18,6 +17,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use super::delivery::TapReport;
 use super::device::Device;
+use super::hook::{Hook, Hooks};
 use super::host_notes::{HostNews, HostNotes};
 use super::netlink::{Netlink, addresses};
 use super::ring::{Ring, RingSocket};
@@ -100,6 +100,7 @@ struct Attachment {
     device: Device,
     members: Vec<Arc<Member>>,
     rings: Vec<Arc<RingSocket>>,
+    hook: Option<Arc<Hook>>,
     has_carrier: bool,
     /// When the device was last seen as `device` describes it.
     seen_ns: u64,
@@ -115,8 +116,7 @@ pub(crate) struct Link {
     watch: Netlink,
     attachment: Option<Attachment>,
     ever_attached: bool,
-    /// Closed here once the taps have drained them, since closing a ring blocks.
-    retired: Vec<Arc<dyn Any + Send + Sync>>,
+    hooks: Arc<Hooks>,
     next_check: Instant,
     /// The latest stamp, and since when it has stood there.
     heard: (u64, Instant),
@@ -131,6 +131,7 @@ impl Link {
         feed: &FeedSettings,
         capture: &CaptureSettings,
         ring_cpus: Vec<usize>,
+        hooks: Arc<Hooks>,
     ) -> io::Result<(Self, Vec<Tap>)> {
         let now = Now::read();
         let (latest_ns, (news, inbox)) = (Arc::<AtomicU64>::default(), mailbox(64));
@@ -151,7 +152,7 @@ impl Link {
             watch: Netlink::watching()?,
             attachment: None,
             ever_attached: false,
-            retired: Vec::new(),
+            hooks,
             next_check: now.instant,
             heard: (0, now.instant),
             stay_missing: StayMissing::default(),
@@ -163,19 +164,6 @@ impl Link {
 
     pub fn is_attached(&self) -> bool {
         self.attachment.is_some()
-    }
-
-    /// The link as an actor.
-    pub fn run(&mut self, context: &Context) -> anyhow::Result<()> {
-        while !context.stop.is_requested() {
-            context.fault_point();
-            self.check()?;
-            let mut waits =
-                [self.as_fd(), context.stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let timeout = self.next_check.saturating_duration_since(Instant::now());
-            let _ = poll(&mut waits, timeout.as_millis() as u16 + 1);
-        }
-        self.check_now()
     }
 
     /// Catches up with the device if it has changed or a look is due. A device that is missing
@@ -193,8 +181,11 @@ impl Link {
         let (now, spec) = (Now::read(), self.feed.spec.clone());
         self.next_check = now.instant + CHECK_EVERY;
         let device = self.netlink.device_of(&self.feed)?.filter(Device::is_up);
-        if self.attachment.as_ref().map(|it| it.device.index) != device.as_ref().map(|it| it.index)
-        {
+        let is_stale = |it: &Attachment| {
+            Some(it.device.index) != device.as_ref().map(|it| it.index)
+                || it.hook.as_ref().is_some_and(|hook| hook.is_broken())
+        };
+        if self.attachment.as_ref().is_some_and(is_stale) {
             self.detach();
         }
         match device {
@@ -210,14 +201,14 @@ impl Link {
             },
             None => {}
         }
-        self.retired.retain(|resource| Arc::strong_count(resource) > 1);
+        self.hooks.sweep();
         let drops = self.taps.mailboxes.iter().map(Mailbox::drops).sum();
         self.report.mailbox_drops.store(drops, Relaxed);
         Ok(())
     }
 
     fn attach(&mut self, device: &Device) -> io::Result<()> {
-        let Opened { intakes, members, rings, framing } = match self.capture.mode {
+        let Opened { intakes, members, rings, hook, framing } = match self.capture.mode {
             CaptureMode::Afpacket => self.open_rings(device)?,
             CaptureMode::Socket => self.open_sockets(device)?,
         };
@@ -235,6 +226,7 @@ impl Link {
             device: device.clone(),
             members,
             rings,
+            hook,
             has_carrier: true,
             seen_ns: at_ns,
         });
@@ -243,7 +235,7 @@ impl Link {
             self.report.rejoins.fetch_add(1, Relaxed);
         }
         tracing::info!("feed {}: joined {} on {}", self.feed.spec, self.feed.group, device.name);
-        self.tend(device.clone(), Now::read());
+        self.tend(device.clone(), Now { wall_ns: at_ns, ..Now::read() });
         Ok(())
     }
 
@@ -251,18 +243,13 @@ impl Link {
         let open = |_| Ring::open(device, self.capture.buffer);
         let rings: Vec<Ring> = self.ring_cpus.iter().map(open).collect::<io::Result<_>>()?;
         let sockets: Vec<_> = rings.iter().map(|ring| ring.socket().clone()).collect();
-        if sockets.len() > 1 {
-            RingSocket::fan_out(&sockets, &self.ring_cpus)?;
-        }
-        // Only now: until it has joined the fanout, every ring sees every packet.
-        let ports: Vec<u16> = self.feed.ports.iter().map(|(_, port)| *port).collect();
-        let program = filter::feed(self.feed.group, &ports, device);
-        sockets.iter().try_for_each(|socket| socket.set_filter(program.clone()))?;
+        let with_cpus = Vec::from_iter(sockets.iter().cloned().zip(self.ring_cpus.iter().copied()));
+        let hook = Some(self.hooks.add(device, &self.feed, &with_cpus)?);
         let intake = |ring| Intake::Ring(RingIntake::new(ring, &self.feed.ports, device));
         let member = Arc::new(Member::silent(self.feed.group, device.index)?);
         let framing = if device.is_ethernet() { Framing::Ethernet } else { Framing::BareIp };
         let intakes = rings.into_iter().map(intake).collect();
-        Ok(Opened { intakes, members: vec![member], rings: sockets, framing })
+        Ok(Opened { intakes, members: vec![member], rings: sockets, hook, framing })
     }
 
     fn open_sockets(&self, device: &Device) -> io::Result<Opened> {
@@ -277,7 +264,7 @@ impl Link {
         let ports: Vec<Port> = self.feed.ports.iter().map(open).collect::<io::Result<_>>()?;
         let members = ports.iter().map(|port| port.member.clone()).collect();
         let intakes = vec![Intake::Sockets(SocketIntake { ports })];
-        Ok(Opened { intakes, members, rings: Vec::new(), framing: Framing::Socket })
+        Ok(Opened { intakes, members, rings: Vec::new(), hook: None, framing: Framing::Socket })
     }
 
     fn detach(&mut self) {
@@ -292,7 +279,6 @@ impl Link {
         let is_ongoing =
             self.netlink.by_index(device.index).is_ok_and(|now| now.is_none_or(|it| !it.is_up()));
         self.taps.tell_all(|| Event::Detached(Outage { seen_ns, is_ongoing }));
-        self.retired.extend(rings.into_iter().map(|ring| ring as Arc<dyn Any + Send + Sync>));
         tracing::warn!("feed {}: {} is down or gone; waiting for it", self.feed.spec, device.name);
     }
 
@@ -362,10 +348,25 @@ impl Link {
     }
 }
 
+impl Actor for Link {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        while !context.stop.is_requested() {
+            context.fault_point();
+            self.check()?;
+            let timeout = self.next_check.saturating_duration_since(Instant::now());
+            let mut waits =
+                [self.as_fd(), context.stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let _ = poll(&mut waits, timeout.as_millis() as u16 + 1);
+        }
+        self.check_now()
+    }
+}
+
 struct Opened {
     intakes: Vec<Intake>,
     members: Vec<Arc<Member>>,
     rings: Vec<Arc<RingSocket>>,
+    hook: Option<Arc<Hook>>,
     framing: Framing,
 }
 

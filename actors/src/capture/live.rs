@@ -7,7 +7,7 @@ use dz_wire::protocol::Fitness;
 use dz_wire::{Flaw, Flow, Note, Observer, Protocol, Reassembler, Source};
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::host::HostWatch;
+use super::host::{HostWatch, Watched};
 use super::link::Link;
 use super::sink::{Captured, Drained, Full, Now, Sink};
 use super::tap::Tap;
@@ -27,9 +27,10 @@ pub struct LiveCapture {
 impl LiveCapture {
     /// Joins the feed, or waits for its device if that is not up yet.
     pub fn open(feed: &FeedSettings, capture: &CaptureSettings) -> anyhow::Result<Self> {
-        let (mut link, mut taps) = Link::new(feed, capture, vec![0])?;
+        let (mut link, mut taps) = Link::new(feed, capture, vec![0], Default::default())?;
         let mut tap = taps.remove(0);
-        let mut host = HostWatch::new(&[&link], capture.mode)?;
+        let mut host = HostWatch::new(capture.mode)?.0;
+        host.watch(vec![Watched::of(&link)]);
         host.check()?;
         link.check()?;
         if !link.is_attached() {

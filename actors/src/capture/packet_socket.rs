@@ -98,19 +98,31 @@ pub(super) fn set_filter(socket: &Socket, program: Vec<sock_filter>) -> io::Resu
     set_program(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, program)
 }
 
-/// Makes `sockets`, which are bound alike, share one hook. `program` gives each packet's socket.
-pub(super) fn fan_out(
-    sockets: &[&Socket],
-    flags: u32,
-    program: Vec<sock_filter>,
-) -> io::Result<()> {
-    let join = |socket: &Socket, id: u32, more_flags: u32| {
-        let word = id | (libc::PACKET_FANOUT_CBPF | flags | more_flags) << 16;
-        set_option(socket, SOL_PACKET, libc::PACKET_FANOUT, &word)
-    };
+/// Starts a fanout group, whose sockets share one hook, and returns what others join it by.
+pub(super) fn start_fanout(socket: &Socket, flags: u32) -> io::Result<u32> {
+    let kind = (libc::PACKET_FANOUT_CBPF | flags) << 16;
     // A fixed id would split the traffic with any other process that chose the same.
-    join(sockets[0], 0, libc::PACKET_FANOUT_FLAG_UNIQUEID)?;
-    let [word] = get_option(sockets[0], SOL_PACKET, libc::PACKET_FANOUT)?;
-    sockets[1..].iter().try_for_each(|socket| join(socket, word & 0xFFFF, 0))?;
-    set_program(sockets[0], SOL_PACKET, libc::PACKET_FANOUT_DATA, program)
+    join_fanout(socket, kind | libc::PACKET_FANOUT_FLAG_UNIQUEID << 16)?;
+    let [word] = get_option(socket, SOL_PACKET, libc::PACKET_FANOUT)?;
+    Ok(kind | word & 0xFFFF)
+}
+
+/// `socket` is bound as the group's others are, and becomes its last.
+pub(super) fn join_fanout(socket: &Socket, group: u32) -> io::Result<()> {
+    set_option(socket, SOL_PACKET, libc::PACKET_FANOUT, &group)
+}
+
+/// `program` gives the place in the group of each packet's socket.
+pub(super) fn set_fanout_program(member: &Socket, program: Vec<sock_filter>) -> io::Result<()> {
+    set_program(member, SOL_PACKET, libc::PACKET_FANOUT_DATA, program)
+}
+
+/// Closes them together, since each close waits for the kernel.
+pub(super) fn close_together<T: Send>(sockets: impl IntoIterator<Item = T>) {
+    std::thread::scope(|scope| {
+        for socket in sockets {
+            // If there is no thread to be had, it is closed here.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(socket));
+        }
+    });
 }

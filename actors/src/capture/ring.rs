@@ -12,7 +12,7 @@ use socket2::Socket;
 
 use super::device::Device;
 use super::filter;
-use super::packet_socket::{self, Statistics, bind_to_device, open_packet_socket, set_option};
+use super::packet_socket::{self, Statistics, open_packet_socket, set_option};
 use super::sink::RETIRE_AFTER;
 
 /// Holds the largest packet with room to spare.
@@ -27,7 +27,7 @@ pub fn ring_bytes(buffer: u64) -> u64 {
     (buffer / BLOCK_LEN as u64).max(BLOCKS_MIN) * BLOCK_LEN as u64
 }
 
-/// Closing this waits on the kernel, so the link keeps it alive until the reader has let go.
+/// Closing this waits on the kernel, so its hook keeps it alive until the reader has let go.
 pub(super) struct RingSocket {
     memory: MmapRaw,
     socket: Socket,
@@ -38,15 +38,8 @@ impl RingSocket {
         packet_socket::set_filter(&self.socket, program)
     }
 
-    /// Makes `rings` share one device's packets by the CPU that received them.
-    pub fn fan_out(rings: &[Arc<Self>], cpus: &[usize]) -> io::Result<()> {
-        let sockets: Vec<_> = rings.iter().map(|ring| &ring.socket).collect();
-        packet_socket::fan_out(&sockets, 0, filter::by_cpu(cpus))
-    }
-
-    /// Clears a pending `ENETDOWN`, which would otherwise keep the socket readable for ever.
-    pub fn clear_error(&self) {
-        let _ = self.socket.take_error();
+    pub fn as_socket(&self) -> &Socket {
+        &self.socket
     }
 }
 
@@ -58,7 +51,7 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    /// Bound to the device, but rejecting everything until it is given a filter.
+    /// It rejects everything until it is put on a hook.
     pub fn open(device: &Device, buffer: u64) -> io::Result<Self> {
         let socket = open_packet_socket(device.starts_at())?;
         let len = ring_bytes(buffer) as usize;
@@ -80,9 +73,6 @@ impl Ring {
         let memory = MmapOptions::new().len(len).map_raw(&socket)?;
         let shared = RingSocket { memory, socket };
         shared.set_filter(filter::reject_all())?;
-
-        // With ETH_P_IP the kernel would discard the VLAN tag first.
-        bind_to_device(&shared.socket, device.index, libc::ETH_P_ALL)?;
         Ok(Self { shared: Arc::new(shared), released: 0 })
     }
 
@@ -113,6 +103,13 @@ impl Ring {
     pub fn is_ready(&self, ahead: u64) -> bool {
         // Acquire: the block's content was written before its status.
         self.status(ahead).load(Ordering::Acquire) & libc::TP_STATUS_USER != 0
+    }
+
+    /// Whether the kernel has begun to fill the next block.
+    pub fn has_begun_next(&self) -> bool {
+        // SAFETY: as for the status word. The kernel counts packets here as it adds them.
+        let packets = unsafe { AtomicU32::from_ptr(self.start(0).add(BODY_AT).cast()) };
+        packets.load(Ordering::Relaxed) != 0
     }
 
     /// The next block from [`BODY_AT`] on, once the kernel has handed it over.

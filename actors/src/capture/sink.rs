@@ -67,6 +67,14 @@ pub(crate) trait Sink {
     }
 }
 
+/// How a tap's turn ended.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Turned {
+    pub drained: Drained,
+    /// Packets that are still to come will be stamped later than this.
+    pub passed_ns: u64,
+}
+
 /// Why an intake stopped handing over packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Drained {

@@ -4,7 +4,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, TryLockError};
 use std::time::{Duration, Instant};
 
 use dz_runtime::Inbox;
@@ -16,13 +16,15 @@ use super::delivery::{Account, Delivery, TapReport};
 use super::filter;
 use super::host_notes::HostNotes;
 use super::ring_intake::RingIntake;
-use super::sink::{Drained, Now, Sink};
+use super::sink::{Drained, LINGER, Now, Sink};
 use super::socket_intake::SocketIntake;
 use super::undeclared::{Next, UndeclaredLosses};
 use crate::health::Health;
 
 /// A packet that passed the filter just before it was closed is in the ring well within this.
 const IN_FLIGHT: Duration = Duration::from_millis(5);
+/// From its stamp until a packet is in the ring, on all but a starved CPU.
+const STAMP_TO_RING: Duration = Duration::from_millis(10);
 const RETIRE_LIMIT: Duration = Duration::from_secs(2);
 const REPORT_EVERY: Duration = Duration::from_millis(90);
 
@@ -118,6 +120,7 @@ impl Tap {
             datagrams_per_second,
             blind_ns,
             blind_since_ns,
+            packets: 0,
             drained,
         };
         let (undeclared, latest_ns) = (UndeclaredLosses::new(ring), now.wall_ns);
@@ -152,9 +155,18 @@ impl Tap {
     }
 
     /// The stamp of the latest packet that was handed on.
-    #[cfg(feature = "rows")]
     pub fn latest_ns(&self) -> u64 {
         self.account.latest_ns
+    }
+
+    /// After a turn that began at `now`: packets still to come will be stamped later than this.
+    pub fn passed_ns(&self, drained: Drained, now: Now) -> u64 {
+        let out_of_sight = match self.intake.as_deref() {
+            _ if drained != Drained::Empty => return self.account.latest_ns,
+            Some(Intake::Ring(intake)) if intake.ring.has_begun_next() => LINGER,
+            _ => STAMP_TO_RING,
+        };
+        self.account.latest_ns.max(now.wall_ns - out_of_sight.as_nanos() as u64)
     }
 
     pub fn generation(&self) -> u64 {
@@ -268,10 +280,6 @@ impl Tap {
             (Some((since, _)), Some(intake)) => {
                 intake.try_finish(drained, now.instant - since, &mut delivery)?
             }
-            (None, Some(Intake::Ring(intake))) if delivery.account.packets == packets => {
-                intake.ring.socket().clear_error();
-                false
-            }
             _ => false,
         };
         if let Some((_, outage)) = self.retiring.take_if(|_| finished_retiring) {
@@ -351,6 +359,7 @@ impl Tap {
                 intake.poll_drops();
             }
         }
+        report.packets = *packets;
         report.drained = self.stopping.map_or(0, |before| *packets - before);
         report.ring_fill = match self.intake.as_deref() {
             Some(Intake::Ring(intake)) => intake.fill(),
@@ -365,14 +374,17 @@ impl Tap {
         (shared.ring_fill, shared.datagrams_per_second) =
             (report.ring_fill, report.datagrams_per_second);
         (shared.blind_ns, shared.blind_since_ns) = (report.blind_ns, report.blind_since_ns);
-        shared.drained = report.drained;
+        (shared.packets, shared.drained) = (report.packets, report.drained);
         self.reported = (now, *packets);
     }
 
-    /// The last report, for which it is worth waiting.
-    pub fn report_finally(&mut self, now: Instant) {
+    /// The last report. False if a reader holds it.
+    pub fn try_to_report_finally(&mut self, now: Instant) -> bool {
         self.report(now);
-        crate::lock(&self.shared).clone_from(&self.account.report);
+        let shared = self.shared.try_lock();
+        let is_held = matches!(shared, Err(TryLockError::WouldBlock));
+        shared.into_iter().for_each(|mut shared| shared.clone_from(&self.account.report));
+        !is_held
     }
 }
 

@@ -13,6 +13,7 @@ use subtle::ConstantTimeEq;
 use super::{Request, Response, respond, status};
 use crate::archive::Archive;
 use crate::board::Board;
+use crate::{Reloaded, lock};
 
 /// Of one answer. A longer list says where to go on from.
 const OBJECTS_MAX: usize = 10_000;
@@ -29,8 +30,9 @@ impl From<io::Error> for Refusal {
     }
 }
 
-pub(crate) fn answer(board: &Board, token: Option<&str>, request: &Request) -> Response {
-    let (code, body) = match route(board, token, request) {
+pub(crate) fn answer(board: &Board, request: &Request) -> Response {
+    let token = lock(&board.token).clone();
+    let (code, body) = match route(board, token.as_deref(), request) {
         Ok(body) => (StatusCode::OK, body),
         Err(Refusal(code, error)) => (code, json!({ "error": error })),
     };
@@ -43,21 +45,30 @@ pub(crate) fn answer(board: &Board, token: Option<&str>, request: &Request) -> R
 
 fn route(board: &Board, token: Option<&str>, request: &Request) -> Result<Value, Refusal> {
     let no_archive = || Refusal(StatusCode::NOT_FOUND, "inline mode keeps no objects".into());
-    let (archive, path) = (|| board.store.archive().ok_or_else(no_archive), request.uri().path());
+    let (archive, path) =
+        (|| board.archive.as_deref().ok_or_else(no_archive), request.uri().path());
     match (request.method(), path, path.strip_prefix("/holds/")) {
         (&Method::GET, "/status", _) => Ok(status::status(board)),
         (&Method::GET, "/objects", _) => objects(archive()?, &range(request, false)?),
         (&Method::GET, "/holds", _) => Ok(archive()?.holds.list()?.iter().map(shown).collect()),
         (&Method::POST, "/rotate", _) => {
             authorise(token, request)?;
-            board.store.rotate();
+            board.rotate();
             Ok(json!({ "rotating": true }))
+        }
+        (&Method::POST, "/reload", _) => {
+            authorise(token, request)?;
+            let unable = || Refusal(StatusCode::SERVICE_UNAVAILABLE, "it cannot reload yet".into());
+            let outcome = board.reload.get().ok_or_else(unable)?();
+            let Reloaded { added, changed, removed, .. } =
+                outcome.map_err(|why| Refusal(StatusCode::BAD_REQUEST, why))?;
+            Ok(json!({ "added": added, "changed": changed, "removed": removed }))
         }
         (&Method::POST, "/holds", _) => {
             authorise(token, request)?;
             let (archive, hold) = (archive()?, range(request, true)?);
             let (objects, bytes) =
-                archive.holds.place(&hold, &archive.feed_dirs(), archive.settings.staging_max)?;
+                archive.holds.place(&hold, &archive.feed_dirs(), archive.limits.staging_max())?;
             Ok(json!({ "id": hold.id(), "objects": objects, "bytes": bytes }))
         }
         (&Method::DELETE, _, Some(id)) => {
@@ -65,13 +76,12 @@ fn route(board: &Board, token: Option<&str>, request: &Request) -> Result<Value,
             let missing = || Refusal(StatusCode::NOT_FOUND, "there is no such hold".into());
             archive()?.holds.release(id)?.then(|| json!({ "released": id })).ok_or_else(missing)
         }
-        (_, "/status" | "/objects" | "/holds" | "/rotate", _) | (.., Some(_)) => Err(Refusal(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "this path does not take that method".into(),
-        )),
+        (_, "/status" | "/objects" | "/holds" | "/rotate" | "/reload", _) | (.., Some(_)) => Err(
+            Refusal(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method".into()),
+        ),
         _ => Err(Refusal(
             StatusCode::NOT_FOUND,
-            "the paths are /status, /objects, /holds and /rotate".into(),
+            "the paths are /status, /objects, /holds, /rotate and /reload".into(),
         )),
     }
 }
@@ -123,7 +133,8 @@ fn shown(hold: &Hold) -> Value {
 
 fn objects(archive: &Archive, wanted: &Hold) -> Result<Value, Refusal> {
     let (holds, mut found) = (archive.holds.list()?, Vec::new());
-    for feed in &archive.feeds {
+    let feeds = archive.feeds();
+    for feed in &feeds {
         let mut completed = Completed::default();
         completed.refresh(&feed.dirs.completed)?;
         let stems = completed

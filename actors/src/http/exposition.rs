@@ -1,105 +1,110 @@
 //! One scrape's worth of Prometheus text.
 //!
-//! Each scrape fills a new registry from the actors' plain counters. So no hot path touches a
-//! shared one, and an evicted instance's series is simply gone.
+//! Each scrape is written anew from the actors' plain counters. So no hot path touches a shared
+//! one, and an evicted instance's series is simply gone.
 
-use std::collections::{BTreeMap, HashSet};
+use std::fmt::{Display, Write};
+use std::rc::Rc;
 
-use metrics::{Key, Label, Level, Metadata, Recorder, SharedString};
-use metrics_exporter_prometheus::formatting::{
-    write_help_line, write_metric_line, write_type_line,
-};
-use metrics_exporter_prometheus::{LabelSet, PrometheusBuilder, PrometheusRecorder};
+use foldhash::HashMap;
 
 use crate::health::Histogram;
 
 pub(crate) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
-const METADATA: Metadata<'static> = Metadata::new(module_path!(), Level::INFO, None);
 
-#[derive(Clone, Default)]
-pub(crate) struct Labels(Vec<Label>);
+/// As they stand between the braces. A series' many families share the text.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Labels(Rc<str>);
 
 impl Labels {
-    pub fn with(&self, key: &'static str, value: impl ToString) -> Self {
-        // The exporter takes a backslash before a quote or a backslash as an escape already made.
-        let value: std::sync::Arc<str> = value.to_string().replace('\\', "\\\\").into();
-        Self(self.0.iter().cloned().chain([Label::new(key, value)]).collect())
+    pub fn with(&self, key: &'static str, value: impl Display) -> Self {
+        let mut text = format!("{}{}{key}=\"", self.0, if self.0.is_empty() { "" } else { "," });
+        for character in value.to_string().chars() {
+            match character {
+                '\n' => text.push_str("\\n"),
+                '\\' | '"' => text.extend(['\\', character]),
+                _ => text.push(character),
+            }
+        }
+        Self((text + "\"").into())
     }
 }
 
 /// A family's name without the prefix, and its help text.
 pub(crate) type Family = (&'static str, &'static str);
 
+enum Value {
+    Counter(u64),
+    Gauge(f64),
+    Histogram(Box<Histogram>),
+}
+
+struct Written {
+    family: Family,
+    series: Vec<(Labels, Value)>,
+    /// Into `series`.
+    index: HashMap<Labels, usize>,
+}
+
 pub(crate) struct Exposition {
     prefix: &'static str,
-    recorder: PrometheusRecorder,
-    described: HashSet<&'static str>,
-    histograms: BTreeMap<Family, Vec<(Labels, Histogram)>>,
+    families: HashMap<&'static str, Written>,
 }
 
 impl Exposition {
     pub fn new(prefix: &'static str) -> Self {
-        let recorder = PrometheusBuilder::new().build_recorder();
-        Self { prefix, recorder, described: HashSet::new(), histograms: BTreeMap::new() }
-    }
-
-    fn key(&mut self, (name, help): Family, labels: &Labels) -> Key {
-        let full_name = format!("{}{name}", self.prefix);
-        if self.described.insert(name) {
-            // The exporter keeps one description for a name, whatever its type.
-            self.recorder.describe_counter(
-                full_name.clone().into(),
-                None,
-                SharedString::const_str(help),
-            );
-        }
-        Key::from_parts(full_name, labels.0.clone())
+        Self { prefix, families: HashMap::default() }
     }
 
     /// Adds to the series, so that several rings can each give their share.
     pub fn count(&mut self, family: Family, labels: &Labels, value: u64) {
-        let key = self.key(family, labels);
-        self.recorder.register_counter(&key, &METADATA).increment(value);
+        if let Value::Counter(count) = self.series(family, labels, Value::Counter(0)) {
+            *count = count.saturating_add(value);
+        }
     }
 
     pub fn gauge(&mut self, family: Family, labels: &Labels, value: f64) {
-        let key = self.key(family, labels);
-        self.recorder.register_gauge(&key, &METADATA).set(value);
+        *self.series(family, labels, Value::Gauge(0.0)) = Value::Gauge(value);
     }
 
     pub fn histogram(&mut self, family: Family, labels: &Labels, histogram: Histogram) {
-        self.histograms.entry(family).or_default().push((labels.clone(), histogram));
+        self.series(family, labels, Value::Histogram(Box::new(histogram)));
+    }
+
+    fn series(&mut self, family: Family, labels: &Labels, new: Value) -> &mut Value {
+        let unwritten = || Written { family, series: Vec::new(), index: HashMap::default() };
+        let Written { series, index, .. } = self.families.entry(family.0).or_insert_with(unwritten);
+        let at = *index.entry(labels.clone()).or_insert_with(|| {
+            series.push((labels.clone(), new));
+            series.len() - 1
+        });
+        &mut series[at].1
     }
 
     pub fn render(self) -> String {
-        let mut out = self.recorder.handle().render();
-        // The registry takes samples one at a time, and these are already in buckets.
-        for ((name, help), series) in self.histograms {
+        let mut families = Vec::from_iter(self.families.into_values());
+        families.sort_by_key(|it| it.family);
+        // Growing would copy megabytes.
+        let lines = families.iter().flat_map(|it| &it.series);
+        let mut out = String::with_capacity(lines.map(|(labels, _)| labels.0.len() + 96).sum());
+        for Written { family: (name, help), series, .. } in families {
             let name = format!("{}{name}", self.prefix);
-            write_help_line(&mut out, &name, None, None, help);
-            write_type_line(&mut out, &name, None, None, "histogram");
-            for (labels, histogram) in series {
-                let labels = LabelSet::from_key_and_global(
-                    &Key::from_parts("", labels.0),
-                    &Default::default(),
-                );
-                let mut line = |suffix, bound: Option<String>, value: String| {
-                    write_metric_line(
-                        &mut out,
-                        &name,
-                        Some(suffix),
-                        &labels,
-                        bound.map(|it| ("le", it)),
-                        value,
-                        None,
-                    );
-                };
-                for (bound, count) in histogram.cumulative() {
-                    line("bucket", Some(bound.to_string()), count.to_string());
+            let kind = match series[0].1 {
+                Value::Counter(_) => "counter",
+                Value::Gauge(_) => "gauge",
+                Value::Histogram(_) => "histogram",
+            };
+            let _ = writeln!(out, "# HELP {name} {help}\n# TYPE {name} {kind}");
+            for (labels, value) in series {
+                match value {
+                    Value::Counter(count) => line(&mut out, [&name, ""], &labels, count),
+                    // Whole numbers print alike either way, and far faster as integers.
+                    Value::Gauge(value) if value == f64::from(value as u32) => {
+                        line(&mut out, [&name, ""], &labels, value as u32)
+                    }
+                    Value::Gauge(value) => line(&mut out, [&name, ""], &labels, value),
+                    Value::Histogram(histogram) => buckets(&mut out, &name, &labels, &histogram),
                 }
-                line("bucket", Some("+Inf".into()), histogram.count().to_string());
-                line("sum", None, histogram.sum_seconds().to_string());
-                line("count", None, histogram.count().to_string());
             }
             out.push('\n');
         }
@@ -107,6 +112,45 @@ impl Exposition {
     }
 }
 
+fn line(out: &mut String, [name, suffix]: [&str; 2], labels: &Labels, value: impl Display) {
+    out.extend([name, suffix, "{", &labels.0, "} "]);
+    let _ = writeln!(out, "{value}");
+}
+
+fn buckets(out: &mut String, name: &str, labels: &Labels, histogram: &Histogram) {
+    for (bound, count) in histogram.cumulative() {
+        line(out, [name, "_bucket"], &labels.with("le", bound), count);
+    }
+    line(out, [name, "_bucket"], &labels.with("le", "+Inf"), histogram.count());
+    line(out, [name, "_sum"], labels, histogram.sum_seconds());
+    line(out, [name, "_count"], labels, histogram.count());
+}
+
 pub(crate) fn seconds(ns: u64) -> f64 {
     ns as f64 / 1e9
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_add_up_the_last_gauge_stands_and_a_label_stays_text() {
+        let (mut out, labels) =
+            (Exposition::new("x_"), Labels::default().with("a", "\\\"\n").with("b", 1));
+        for value in [2, 3] {
+            out.gauge(("level", "A level."), &labels, f64::from(value) / 2.0);
+            out.count(("events_total", "Events."), &labels, value as u64);
+        }
+        let expected = r#"# HELP x_events_total Events.
+# TYPE x_events_total counter
+x_events_total{a="\\\"\n",b="1"} 5
+
+# HELP x_level A level.
+# TYPE x_level gauge
+x_level{a="\\\"\n",b="1"} 1.5
+
+"#;
+        assert_eq!(out.render(), expected);
+    }
 }

@@ -1,4 +1,4 @@
-//! The metrics and admin listeners: hyper on an executor of their own, away from capture.
+//! The metrics and admin listeners: hyper on actors with threads of their own, away from capture.
 //! They use no io_uring, so the loader runs where that is denied.
 
 mod admin;
@@ -6,15 +6,15 @@ pub(crate) mod exposition;
 mod record_metrics;
 mod status;
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::net::{SocketAddr, TcpListener};
-use std::rc::Rc;
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::pin::Pin;
+use std::task::Poll;
 use std::time::Duration;
 
-use async_executor::{LocalExecutor, Task};
-use async_io::{Async, Timer};
-use dz_runtime::Context;
+use async_io::Async;
+use dz_runtime::{Actor, Context, executor};
 use futures_lite::future;
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
@@ -74,44 +74,52 @@ pub(crate) fn answer_scrape(request: &Request, render: impl FnOnce() -> String) 
     }
 }
 
-/// Answers one request on each connection, until the actor is stopped.
-pub(crate) fn serve(
-    listener: &TcpListener,
-    context: &Context,
-    answer: impl Fn(&Request) -> Response + 'static,
-) -> anyhow::Result<()> {
-    let (listener, tasks) = (Async::new(listener.try_clone()?)?, LocalExecutor::new());
-    let answer = Rc::new(answer);
-    let accepting = async {
-        let mut connections = VecDeque::<Task<()>>::new();
-        loop {
-            let accepted = listener.accept().await;
-            context.fault_point();
-            let Ok((stream, _)) = accepted else {
-                // Out of descriptors, the listener stays readable.
-                Timer::after(Duration::from_millis(10)).await;
-                continue;
+/// An actor that answers one request on each connection.
+pub(crate) struct Server<F> {
+    listener: Async<TcpListener>,
+    answer: F,
+}
+
+impl<F: Fn(&Request) -> Response + Send + 'static> Server<F> {
+    pub fn new(listener: TcpListener, answer: F) -> io::Result<Self> {
+        Ok(Self { listener: Async::new(listener)?, answer })
+    }
+
+    async fn converse(&self, stream: Async<TcpStream>) {
+        let service =
+            service_fn(|request| future::ready(Ok::<_, Infallible>((self.answer)(&request))));
+        let mut builder = http1::Builder::new();
+        builder.keep_alive(false).half_close(true).max_buf_size(REQUEST_MAX);
+        let connection = builder.serve_connection(smol_hyper::rt::FuturesIo::new(stream), service);
+        executor::within(CONNECTION_LIFE, connection).await;
+    }
+}
+
+impl<F: Fn(&Request) -> Response + Send + 'static> Actor for Server<F> {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        // Oldest first. They are few enough to poll all at each wake.
+        let mut connections = Vec::<Pin<Box<dyn Future<Output = ()>>>>::new();
+        while !context.stop.is_requested() {
+            let conversing = future::poll_fn(|waker| {
+                connections.retain_mut(|it| it.as_mut().poll(waker).is_pending());
+                Poll::Pending
+            });
+            let stop = async {
+                context.stop.requested().await;
+                None
             };
-            connections.retain(|connection| !connection.is_finished());
-            if connections.len() == CONNECTIONS_MAX {
-                connections.pop_front();
+            let accepting = future::or(stop, async { Some(self.listener.accept().await) });
+            let Some(accepted) = future::or(conversing, accepting).await else { break };
+            context.fault_point();
+            match accepted {
+                Ok((stream, _)) => connections.push(Box::pin(self.converse(stream))),
+                // Out of descriptors, the listener stays readable.
+                Err(_) => executor::sleep(Duration::from_millis(10)).await,
             }
-            let answer = answer.clone();
-            connections.push_back(tasks.spawn(async move {
-                let service =
-                    service_fn(|request| future::ready(Ok::<_, Infallible>(answer(&request))));
-                let mut builder = http1::Builder::new();
-                builder.keep_alive(false).half_close(true).max_buf_size(REQUEST_MAX);
-                let connection =
-                    builder.serve_connection(smol_hyper::rt::FuturesIo::new(stream), service);
-                future::or(async { _ = connection.await }, async {
-                    _ = Timer::after(CONNECTION_LIFE).await
-                })
-                .await;
-            }));
-            future::yield_now().await;
+            if connections.len() > CONNECTIONS_MAX {
+                drop(connections.remove(0));
+            }
         }
-    };
-    async_io::block_on(tasks.run(future::or(context.stop.requested(), accepting)));
-    Ok(())
+        Ok(())
+    }
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
-use dz_wire::{Cause, PortRole, Unwatched};
+use dz_wire::{Cause, Identity, PortRole, Unwatched};
 use enumset::EnumSet;
 
 use super::exposition::{Exposition, Labels, seconds};
-use crate::archive::{Archive, FeedArchive};
+use crate::archive::{Archive, FeedStore};
 use crate::board::{Board, FeedBoard, Store, blind_seconds};
 use crate::capture::TapReport;
 use crate::health::{Counters, Histogram, InstanceHealth, RoleCounters, ValueCounts};
@@ -24,12 +24,11 @@ pub(super) const HOST_CAUSES: [Cause; 5] = [
 
 pub(super) fn render(board: &Board) -> String {
     let mut out = Exposition::new("dz_recorder_");
-    let host = Labels::default()
-        .with("site", &board.identity.site)
-        .with("recorder", &board.identity.recorder);
-    process(&mut out, &host, board);
-    board.store.archive().inspect(|it| archive(&mut out, &host, it));
-    for (index, feed) in board.feeds.iter().enumerate() {
+    let (identity, feeds) = (lock(&board.identity).clone(), board.feeds());
+    let host = Labels::default().with("site", &identity.site).with("recorder", &identity.recorder);
+    process(&mut out, &host, board, &identity);
+    board.archive.iter().for_each(|it| archive(&mut out, &host, it));
+    for feed in &feeds {
         let (labels, taps) = (host.with("feed", &feed.settings.spec), feed.taps());
         link(&mut out, &labels, feed, &taps);
         for tap in &taps {
@@ -37,50 +36,46 @@ pub(super) fn render(board: &Board) -> String {
         }
         pooled(&mut out, &labels, &taps);
         instances(&mut out, &labels, &taps);
-        match &board.store {
-            Store::Archive(archive) => feed_archive(&mut out, &labels, &archive.feeds[index]),
+        match &feed.store {
+            Store::Archive { files, .. } => feed_archive(&mut out, &labels, files),
             #[cfg(feature = "rows")]
-            Store::Inline(feeds) => {
-                let names = ["deriver", "replayer", "poster"]
-                    .map(|it| format!("{it}-{}", feed.settings.spec));
-                let stages = board.actors().iter().filter(|actor| names.contains(&actor.spec.name));
+            Store::Inline(inline) => {
+                let behind_capture = |actor: &&std::sync::Arc<dz_runtime::ActorState>| {
+                    actor.spec.group.as_ref() == Some(&inline.spec)
+                        && actor.spec.stage > crate::recorder::Stage::Capture as usize
+                };
+                let restarts = board
+                    .actors
+                    .actors()
+                    .iter()
+                    .filter(behind_capture)
+                    .map(|it| it.restarts())
+                    .sum();
                 let dropped = taps.iter().map(|tap| tap.health.counters.writer_drops).sum();
-                crate::inline::render(
-                    &mut out,
-                    &labels,
-                    &feeds[index],
-                    dropped,
-                    stages.map(|it| it.restarts()).sum(),
-                );
+                crate::inline::render(&mut out, &labels, inline, dropped, restarts);
             }
         }
         out.gauge(
             ("writable", "1 if the feed's segments can be written."),
             &labels,
-            board.store.is_writable(index).into(),
+            board.is_writable(feed).into(),
         );
     }
     out.render()
 }
 
 #[rustfmt::skip]
-fn process(out: &mut Exposition, host: &Labels, board: &Board) {
-    let identity = &board.identity;
+fn process(out: &mut Exposition, host: &Labels, board: &Board, identity: &Identity) {
     let build = host.with("version", &identity.build_version).with("commit", &identity.build_commit);
     out.gauge(("build_info", "Always 1; the labels name the build and the configuration."), &build.with("config_hash", &identity.config_hash), 1.0);
-    out.gauge(("start_timestamp_seconds", "When this run started."), host, seconds(board.run.0));
-    for actor in board.actors() {
+    out.gauge(("start_timestamp_seconds", "When this run started."), host, seconds(board.started_ns));
+    for actor in board.actors.actors() {
         out.count(("actor_restarts_total", "Times that the actor failed and was started again."), &host.with("actor", &actor.spec.name), actor.restarts());
     }
-    let capture = board.feeds.iter().map(|feed| feed.link.mailbox_drops.load(Relaxed)).sum();
-    let hints = board.store.archive().into_iter().flat_map(|archive| [
-        ("rotator", archive.to_rotator.mailbox.drops()),
-        ("compressor", archive.to_compressors.mailbox.drops()),
-        ("hasher", archive.to_hasher.mailbox.drops()),
-        ("manifest", archive.to_publisher.mailbox.drops()),
-    ]);
-    for (mailbox, drops) in hints.chain([("capture", capture)]) {
-        out.count(("mailbox_drops_total", "Messages that a full mailbox refused. They are offered again."), &host.with("mailbox", mailbox), drops);
+    out.gauge(("config_last_reload_successful", "0 if the latest reload was refused or failed, and otherwise 1."), host, (!board.reload_failed.load(Relaxed)).into());
+    let capture = board.feeds().iter().map(|feed| feed.link.mailbox_drops.load(Relaxed)).sum();
+    for (mailbox, drops) in board.archive.iter().flat_map(|it| it.mailbox_drops()).chain([("capture", capture)]) {
+        out.count(("mailbox_drops_total", "Messages that a full mailbox refused. They are offered again, or spilled."), &host.with("mailbox", mailbox), drops);
     }
 }
 
@@ -90,7 +85,7 @@ fn archive(out: &mut Exposition, host: &Labels, archive: &Archive) {
     for (family, value) in [
         (("compressor_backlog_segments", "Sealed segments that are not compressed yet."), archive.backlog.load(Relaxed) as u64),
         (("disk_free_bytes", "Space left on the archive's filesystem."), archive.free_bytes.load(Relaxed)),
-        (("archive_budget_bytes", "archive.staging_max."), archive.settings.staging_max),
+        (("archive_budget_bytes", "archive.staging_max."), archive.limits.staging_max()),
         (("archive_held_bytes", "Bytes that holds keep from eviction."), archive.held_bytes.load(Relaxed)),
     ] {
         out.gauge(family, host, value as f64);
@@ -98,14 +93,14 @@ fn archive(out: &mut Exposition, host: &Labels, archive: &Archive) {
 }
 
 #[rustfmt::skip]
-fn feed_archive(out: &mut Exposition, labels: &Labels, feed: &FeedArchive) {
+fn feed_archive(out: &mut Exposition, labels: &Labels, feed: &FeedStore) {
     let report = lock(&feed.report).clone();
     for (family, value) in [
         (("segments_published_total", "Objects published."), report.published),
         (("segments_recovered_total", "Published objects that were salvaged from an unfinished segment."), report.recovered),
         (("segments_evicted_unpublished_total", "Segments evicted before they could be published."), report.evicted_unpublished),
         (("publication_failures_total", "Failed attempts to compress, hash or publish a segment."), report.publication_failures),
-        (("write_failures_total", "Failed attempts to create, write or sync a segment."), feed.writers.iter().map(|it| it.failures.load(Relaxed)).sum()),
+        (("write_failures_total", "Failed attempts to create, write or sync a segment."), feed.write_failures.load(Relaxed)),
     ] {
         out.count(family, labels, value);
     }

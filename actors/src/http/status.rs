@@ -7,40 +7,42 @@ use serde_json::{Value, json};
 
 use super::record_metrics::HOST_CAUSES;
 use crate::archive::Archive;
-use crate::board::{Board, PortStatus, Store, blind_seconds};
+use crate::board::{Board, FeedBoard, PortStatus, Store, blind_seconds};
 use crate::health::Counters;
 use crate::lock;
 
 pub(super) fn status(board: &Board) -> Value {
     let now_ns = dz_runtime::wall_ns();
-    let actors = board.actors().iter().map(|actor| {
+    let (actors, feeds) = (board.actors.actors(), board.feeds());
+    let actors = actors.iter().map(|actor| {
         let (spec, running, restarts) = (&actor.spec, actor.is_running(), actor.restarts());
-        json!({ "name": spec.name, "cpus": spec.cpus, "running": running, "restarts": restarts })
+        json!({ "name": spec.name, "cpus": spec.cpus(), "running": running, "restarts": restarts })
     });
-    let errors = board.feeds.iter().enumerate().filter_map(|(index, feed)| {
-        let (at_ns, error) = board.store.last_fault(index)?;
+    let errors = feeds.iter().filter_map(|feed| {
+        let (at_ns, error) = feed.store.last_fault()?;
         Some(json!({ "feed": feed.settings.spec, "at_ns": at_ns, "error": error }))
     });
     json!({
-        "identity": board.identity,
-        "run_id": board.run.to_string(),
-        "uptime_seconds": now_ns.saturating_sub(board.run.0) / SECOND,
+        "identity": *lock(&board.identity),
+        "run_id": feeds.iter().map(|it| it.run).min().map(|it| it.to_string()),
+        "uptime_seconds": now_ns.saturating_sub(board.started_ns) / SECOND,
         "not_ready": board.unready(),
-        "feeds": (0..board.feeds.len()).map(|index| feed(board, index, now_ns)).collect::<Value>(),
+        "feeds": feeds.iter().map(|it| feed(board, it, now_ns)).collect::<Value>(),
         "actors": actors.collect::<Value>(),
-        "disk": board.store.archive().map(disk),
+        "disk": board.archive.as_deref().map(disk),
         "last_errors": errors.collect::<Value>(),
     })
 }
 
 fn disk(archive: &Archive) -> Value {
-    let on_tmpfs = nix::sys::statfs::statfs(&archive.settings.staging_dir)
+    let on_tmpfs = nix::sys::statfs::statfs(&archive.staging_dir)
         .is_ok_and(|stats| stats.filesystem_type() == nix::sys::statfs::TMPFS_MAGIC);
-    let refused =
-        archive.feeds.iter().flat_map(|feed| &feed.writers).any(|it| it.buffered.load(Relaxed));
+    let feeds = archive.feeds();
+    let mut runs = feeds.iter().filter_map(|feed| feed.latest_run());
+    let refused = runs.any(|run| run.writers.iter().any(|it| it.buffered.load(Relaxed)));
     json!({
-        "used_bytes": archive.feeds.iter().map(|feed| lock(&feed.report).bytes).sum::<u64>(),
-        "budget_bytes": archive.settings.staging_max,
+        "used_bytes": feeds.iter().map(|feed| lock(&feed.report).bytes).sum::<u64>(),
+        "budget_bytes": archive.limits.staging_max(),
         "held_bytes": archive.held_bytes.load(Relaxed),
         "free_bytes": archive.free_bytes.load(Relaxed),
         "compressor_backlog": archive.backlog.load(Relaxed),
@@ -48,10 +50,10 @@ fn disk(archive: &Archive) -> Value {
     })
 }
 
-fn stored(store: &Store, index: usize) -> Value {
+fn stored(store: &Store) -> Value {
     match store {
-        Store::Archive(archive) => {
-            let report = lock(&archive.feeds[index].report);
+        Store::Archive { files, .. } => {
+            let report = lock(&files.report);
             json!({
                 "published": report.published,
                 "unpublished": report.unpublished,
@@ -62,12 +64,11 @@ fn stored(store: &Store, index: usize) -> Value {
             })
         }
         #[cfg(feature = "rows")]
-        Store::Inline(feeds) => crate::inline::status(&feeds[index]),
+        Store::Inline(feed) => crate::inline::status(feed),
     }
 }
 
-fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
-    let feed = &board.feeds[index];
+fn feed(board: &Board, feed: &FeedBoard, now_ns: u64) -> Value {
     let taps = feed.taps();
     let sum =
         |of: fn(&Counters) -> u64| taps.iter().map(|tap| of(&tap.health.counters)).sum::<u64>();
@@ -93,6 +94,7 @@ fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
     }
     json!({
         "feed": feed.settings.spec,
+        "run_id": feed.run.to_string(),
         "group": feed.settings.group,
         "interface": feed.settings.interface,
         "underlay": host.underlay,
@@ -100,7 +102,7 @@ fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
         "joined": feed.link.is_joined(),
         "receiving": ports.iter().all(|it| it.is_receiving),
         "ports": ports.iter().map(port).collect::<Value>(),
-        "writable": board.store.is_writable(index),
+        "writable": board.is_writable(feed),
         "last_datagram_ns": latest_ns,
         "datagrams": sum(Counters::datagrams),
         "datagrams_by_ring": taps.iter().map(|tap| tap.health.counters.datagrams()).collect::<Value>(),
@@ -111,6 +113,6 @@ fn feed(board: &Board, index: usize, now_ns: u64) -> Value {
         "corrupt": sum(|it| it.roles.iter().map(|role| role.corrupt).sum()),
         "drops": drops,
         "blind_seconds": blind_seconds(&taps),
-        "stored": stored(&board.store, index),
+        "stored": stored(&feed.store),
     })
 }

@@ -1,13 +1,11 @@
 //! Carries datagrams from capture to the deriver, in batches that are used again.
 
-use std::io;
-use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use dz_runtime::{Inbox, Mailbox, mailbox};
 use dz_wire::{Datagram, Note, Observer, Protocol};
 
-use crate::capture::{Captured, Drained, Full, LINGER, LiveDecoder, Now, Output, Sink};
+use crate::capture::{Captured, Drained, Full, LINGER, LiveDecoder, Now, Output, Sink, Turned};
 
 const ITEMS_MAX: usize = 1024;
 /// A batch is full at this many bytes for each item that it could hold.
@@ -97,7 +95,7 @@ impl BatchWriter {
     }
 }
 
-impl Sink for &mut BatchWriter {
+impl Sink for BatchWriter {
     #[inline]
     fn packet(&mut self, packet: &Captured<'_>) -> Result<(), Full> {
         self.make_room()?;
@@ -110,17 +108,16 @@ impl Sink for &mut BatchWriter {
     }
 }
 
-impl Output for &mut BatchWriter {
-    fn descriptor(&self) -> Option<RawFd> {
+impl Output for BatchWriter {
+    fn restart(&mut self, _: Now) -> Option<u64> {
         None
     }
 
-    fn begin_turn(&mut self, now: Now) -> io::Result<()> {
+    fn begin_turn(&mut self, now: Now) {
         self.now = now;
-        Ok(())
     }
 
-    fn end_turn(&mut self, drained: Drained) -> io::Result<Option<u64>> {
+    fn end_turn(&mut self, Turned { drained, .. }: Turned) -> Option<u64> {
         let waited = self.now.instant - self.sent_at;
         if self.batch.items.is_empty() && drained == Drained::Empty && waited >= QUIET_EVERY {
             self.batch.items.push(Item::Quiet(self.now.wall_ns - LINGER.as_nanos() as u64));
@@ -128,7 +125,7 @@ impl Output for &mut BatchWriter {
         if waited >= SEND_AFTER {
             self.send();
         }
-        Ok(None)
+        None
     }
 
     fn deadline(&self) -> Option<Instant> {

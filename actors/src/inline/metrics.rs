@@ -1,5 +1,7 @@
 //! The `dz_recorder_inline_*` families, and the same facts for `/status`.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use dz_runtime::wall_ns;
 use dz_schemas::TRANSPORT_TABLES;
 use serde_json::{Value, json};
@@ -30,7 +32,7 @@ pub(crate) fn render(out: &mut Exposition, labels: &Labels, feed: &InlineFeed, d
     }
     for (family, value) in [
         (("inline_spool_bytes", "Bytes that the spool has on disk."), report.spool_bytes as f64),
-        (("inline_spool_budget_bytes", "The feed's share of inline.spool_max."), feed.spool_budget as f64),
+        (("inline_spool_budget_bytes", "The feed's share of inline.spool_max."), feed.spool_budget.load(Relaxed) as f64),
         (("inline_spool_windows", "Windows on disk, those being posted included."), report.spool_windows as f64),
         (("inline_oldest_unposted_age_seconds", "Time since the start of the oldest spooled window; 0 if there is none."), seconds(report.oldest_ns.map_or(0, |it| wall_ns().saturating_sub(it)))),
         (("inline_last_error_timestamp_seconds", "Time of the latest failure; 0 if there was none."), seconds(last_fault.as_ref().map_or(0, |(at_ns, _)| *at_ns))),

@@ -19,14 +19,18 @@ use dz_sinks::RowSink;
 use dz_storage::ledger::Ledger;
 use dz_storage::spool::Spool;
 
-use crate::load::poster::Outbox;
+use crate::load::poster::{Outbox, Pace, Poster};
+use crate::recorder::Stage;
 use crate::{FeedSettings, lock};
-pub(crate) use batch::batches;
+pub(crate) use batch::{BatchWriter, batches};
 pub(crate) use metrics::{render, status};
 pub(crate) use replayer::Replayer;
 pub(crate) use window::Windows;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+const SPOOLING_LIMIT: Duration = Duration::from_secs(25);
+/// What is not posted by then stays in the spool for the next run.
+const POSTING_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub struct InlineSettings {
@@ -70,7 +74,9 @@ pub(crate) struct InlineFeed {
     pub outbox: Arc<Outbox>,
     /// Never held across a request.
     spool: Mutex<Spool>,
-    spool_budget: u64,
+    /// For all the feeds, and this one's share.
+    spool_max: u64,
+    spool_budget: AtomicU64,
     /// Apart from the spool, so that a scrape does not wait for the disk.
     report: Mutex<Report>,
     /// Rises with each request to close the open window.
@@ -93,30 +99,51 @@ struct Report {
     last_fault: Option<(u64, String)>,
 }
 
+pub(crate) struct Opened {
+    pub feed: Arc<InlineFeed>,
+    pub poster: Poster,
+    /// As the previous run left it.
+    pub state: Option<Vec<u8>>,
+}
+
 impl InlineFeed {
-    /// Also returns the state that the previous run left.
     pub fn open(
         settings: &InlineSettings,
         spec: &str,
         feeds: usize,
         sink: Arc<dyn RowSink>,
-    ) -> anyhow::Result<(Arc<Self>, Option<Vec<u8>>)> {
+    ) -> anyhow::Result<Opened> {
         let ledger = Ledger::open(&settings.ledger_of(spec))?;
         let spool_budget = settings.spool_max / feeds as u64;
         let (spool, state) = Spool::open(&settings.spool_dir.join(spec), spool_budget)?;
         let (report, rotations, unwritable) = Default::default();
-        let outbox = Outbox::new(sink, Some(ledger), Some(RETRY_AFTER));
+        let poster = Poster::new(sink, Some(ledger), Some(RETRY_AFTER))?;
         let feed = Self {
             spec: spec.into(),
-            outbox,
+            outbox: poster.outbox(),
             spool: Mutex::new(spool),
-            spool_budget,
+            spool_max: settings.spool_max,
+            spool_budget: spool_budget.into(),
             report,
             rotations,
             unwritable,
         };
         feed.with_spool(|_| ());
-        Ok((Arc::new(feed), state))
+        Ok(Opened { feed: Arc::new(feed), poster, state })
+    }
+
+    /// It takes effect with the next window.
+    pub fn share_spool_among(&self, feeds: usize) {
+        self.spool_budget.store(self.spool_max / feeds as u64, Relaxed);
+    }
+
+    /// Called as each stage after capture is stopped. Returns how long a shutdown may take.
+    pub fn winding_down(&self, stage: usize) -> Duration {
+        if stage <= Stage::Cutting as usize {
+            return SPOOLING_LIMIT;
+        }
+        self.outbox.set_pace(Pace::Stopping);
+        POSTING_LIMIT
     }
 
     pub fn rotate(&self) {
@@ -129,6 +156,7 @@ impl InlineFeed {
 
     fn with_spool<T>(&self, change: impl FnOnce(&mut Spool) -> T) -> T {
         let mut spool = lock(&self.spool);
+        spool.budget = self.spool_budget.load(Relaxed);
         let outcome = change(&mut spool);
         let mut report = lock(&self.report);
         (report.spool_bytes, report.spool_windows) = (spool.bytes(), spool.windows().len() as u64);

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::derive::{Unit, UnitNames};
-use dz_runtime::Context;
+use dz_runtime::{Actor, Context};
 use dz_schemas::Rows;
 use dz_storage::durable;
 use dz_storage::ledger::Entry;
@@ -22,17 +23,15 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 const ENTRIES_MAX: usize = 4096;
 
 pub(crate) struct Replayer {
+    feed: Arc<InlineFeed>,
     names: UnitNames,
     /// The keys of the windows that the poster has, by ordinal.
     handed_on: HashMap<u64, String>,
 }
 
-impl Replayer {
-    pub fn new(identity: &Identity, feed: &str) -> Self {
-        Self { names: UnitNames::of(identity, Some(feed)), handed_on: HashMap::new() }
-    }
-
-    pub fn run(&mut self, feed: &InlineFeed, context: &Context) -> anyhow::Result<()> {
+impl Actor for Replayer {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        let feed = &*self.feed.clone();
         loop {
             context.fault_point();
             let stopping = context.stop.is_requested();
@@ -49,9 +48,15 @@ impl Replayer {
             if !done && stopping {
                 return Ok(());
             } else if !done {
-                context.stop.sleep(pause);
+                context.sleep(pause).await;
             }
         }
+    }
+}
+
+impl Replayer {
+    pub fn new(feed: Arc<InlineFeed>, identity: &Identity) -> Self {
+        Self { names: UnitNames::of(identity, Some(&feed.spec)), feed, handed_on: HashMap::new() }
     }
 
     fn hand_on(&mut self, feed: &InlineFeed, window: &Window) -> anyhow::Result<()> {

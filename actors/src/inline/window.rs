@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::derive::Totals;
 use dz_analysis::Deriver;
 use dz_analysis::loss::Opening;
-use dz_runtime::{Context, wall_ns};
+use dz_runtime::{Actor, Context, Wake, wall_ns};
 use dz_schemas::{Derivation, Origin, Rows};
 use dz_storage::spool::Window;
 use dz_storage::staging::RunId;
@@ -28,7 +28,6 @@ pub(crate) struct Windows {
     feed: Arc<InlineFeed>,
     settings: InlineSettings,
     header: ObjectHeader,
-    packed_max: u64,
     input: Input,
     /// As of the last spooled window, packed.
     state: Option<Vec<u8>>,
@@ -45,39 +44,33 @@ struct Input {
     next: usize,
 }
 
-enum Next {
-    Item(Item),
-    Nothing,
+#[derive(PartialEq, Eq)]
+enum Flow {
+    More,
     End,
 }
 
 impl Input {
     #[inline]
-    fn peek(&mut self, context: &Context) -> Next {
-        match self.batch.items.get(self.next) {
-            Some(item) => Next::Item(*item),
-            None => self.refill(context),
-        }
+    fn peek(&self) -> Option<Item> {
+        self.batch.items.get(self.next).copied()
     }
 
-    fn refill(&mut self, context: &Context) -> Next {
+    /// Waits a moment for the next batch.
+    async fn refill(&mut self, context: &Context) -> Flow {
         context.fault_point();
         // Capture has stopped by the time that this is asked to, so what is queued is all there is.
-        let stopping = context.stop.is_requested();
-        let Some(fresh) = self
-            .batches
-            .full
-            .try_next()
-            .or_else(|| self.batches.full.next_within(TICK, &context.stop))
-        else {
-            return if stopping { Next::End } else { Next::Nothing };
+        let fresh = match context.next(&self.batches.full, TICK).await {
+            Wake::Message(fresh) => fresh,
+            Wake::Timeout => return Flow::More,
+            Wake::Stop => return Flow::End,
         };
         let mut spent = std::mem::replace(&mut self.batch, fresh);
         spent.items.clear();
         spent.bytes.clear();
         self.batches.spent.hint(spent);
         self.next = 0;
-        Next::Nothing
+        Flow::More
     }
 }
 
@@ -97,22 +90,53 @@ impl Packed {
     }
 }
 
+impl Actor for Windows {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        let (mut deriver, mut idle_since) = (self.resume(), Instant::now());
+        loop {
+            match self.input.peek() {
+                Some(Item::Datagram(first, ..)) => {
+                    self.window(&mut deriver, first.recv_ns, context).await;
+                    idle_since = Instant::now();
+                }
+                Some(Item::Note(note)) => {
+                    self.input.next += 1;
+                    deriver.note(&note);
+                }
+                Some(Item::Quiet(now_ns)) => {
+                    self.input.next += 1;
+                    self.between_windows(&mut deriver, context, |it, emit| {
+                        it.pass_time(now_ns, emit)
+                    });
+                }
+                None if self.input.refill(context).await == Flow::End => {
+                    self.between_windows(&mut deriver, context, |it, emit| _ = it.finish(emit));
+                    return Ok(());
+                }
+                None if idle_since.elapsed() < self.settings.window_interval => {}
+                None => {
+                    lock(&self.feed.report).empty += 1;
+                    idle_since = Instant::now();
+                }
+            }
+        }
+    }
+}
+
 impl Windows {
     pub fn new(
         feed: Arc<InlineFeed>,
-        (settings, feeds): (&InlineSettings, usize),
+        settings: &InlineSettings,
         header: ObjectHeader,
         batches: Batches,
         state: Option<Vec<u8>>,
         run: RunId,
     ) -> Self {
-        let packed_max = PACKED_MAX.min(settings.spool_max / feeds as u64 / 4);
         let input = Input { batches, batch: Batch::default(), next: 0 };
         Self {
             feed,
             settings: settings.clone(),
             header,
-            packed_max,
             input,
             state,
             number: 0,
@@ -131,38 +155,7 @@ impl Windows {
         resumed.ok().flatten().unwrap_or_default()
     }
 
-    pub fn run(&mut self, context: &Context) -> anyhow::Result<()> {
-        let (mut deriver, mut idle_since) = (self.resume(), Instant::now());
-        loop {
-            match self.input.peek(context) {
-                Next::Item(Item::Datagram(first, ..)) => {
-                    self.window(&mut deriver, first.recv_ns, context)
-                }
-                Next::Item(item) => {
-                    self.input.next += 1;
-                    match item {
-                        Item::Note(note) => deriver.note(&note),
-                        Item::Quiet(now_ns) => {
-                            self.between_windows(&mut deriver, context, |it, emit| {
-                                it.pass_time(now_ns, emit)
-                            })
-                        }
-                        Item::Datagram(..) => {}
-                    }
-                    continue;
-                }
-                Next::Nothing if idle_since.elapsed() < self.settings.window_interval => continue,
-                Next::Nothing => lock(&self.feed.report).empty += 1,
-                Next::End => {
-                    self.between_windows(&mut deriver, context, |it, emit| _ = it.finish(emit));
-                    return Ok(());
-                }
-            }
-            idle_since = Instant::now();
-        }
-    }
-
-    fn window(&mut self, deriver: &mut Deriver, start_ns: u64, context: &Context) {
+    async fn window(&mut self, deriver: &mut Deriver, start_ns: u64, context: &Context) {
         let ObjectHeader { identity, feed, framing, roles_joined, watches_host, .. } = &self.header;
         let id = SegmentId { run_id: self.run.to_string(), segment_seq: self.number };
         let object_key = format!("live/{}/{start_ns}-{}", key_prefix(feed, identity), self.number);
@@ -191,8 +184,8 @@ impl Windows {
         let mut deriving = deriver.open(&opening, origin, |rows| packed.borrow_mut().add(rows));
         let (opened, rotations, mut bytes) = (Instant::now(), self.feed.rotations.load(Relaxed), 0);
         while bytes < self.settings.window_bytes {
-            match self.input.peek(context) {
-                Next::Item(item) => {
+            match self.input.peek() {
+                Some(item) => {
                     self.input.next += 1;
                     match item {
                         Item::Datagram(datagram, start, end) => {
@@ -206,16 +199,17 @@ impl Windows {
                         Item::Quiet(_) => {}
                     }
                 }
-                Next::Nothing => {
+                None if self.input.refill(context).await == Flow::End => break,
+                None => {
+                    let packed_max = PACKED_MAX.min(self.feed.spool_budget.load(Relaxed) / 4);
                     let asked = self.feed.rotations.load(Relaxed) != rotations;
                     if asked
                         || opened.elapsed() >= self.settings.window_interval
-                        || packed.borrow().totals.bytes >= self.packed_max
+                        || packed.borrow().totals.bytes >= packed_max
                     {
                         break;
                     }
                 }
-                Next::End => break,
             }
         }
         deriving.close();

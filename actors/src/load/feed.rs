@@ -3,11 +3,13 @@
 use std::io;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context as _;
 use dz_query::plan::{Current, OBJECT, Status};
 use dz_query::{Link, Unit, UnitNames};
-use dz_runtime::{Context, wall_ns};
+use dz_runtime::{Actor, Context, Inbox, wall_ns};
 use dz_storage::ledger::{Derived, Entry};
 use dz_storage::{CaptureFile, ReadError, VerifyError, durable};
 
@@ -15,8 +17,10 @@ use super::job::Job;
 use super::poster::Commit;
 use super::receipt::{Cursor, Receipt, Tail, short_digest};
 use super::shared::{Fault, Load, Skip};
-use super::work::{Object, Step, Turn};
+use super::work::{LentTurn, Object, Step, Turn};
 use crate::lock;
+
+const IDLE_WAKE: Duration = Duration::from_secs(60);
 
 /// Why an object was not derived.
 enum Refusal {
@@ -46,10 +50,26 @@ fn failed<E: Into<anyhow::Error>>(kind: Fault) -> impl Fn(E) -> Refusal {
     move |error| Refusal::Failed(kind, error.into())
 }
 
-pub(super) fn derive(load: &Load, context: &Context) -> anyhow::Result<()> {
-    while let Some(mut turn) = load.work.next() {
-        context.fault_point();
-        let Turn { feed, step, cursor, derived, .. } = &mut turn;
+pub(super) struct Deriver {
+    pub load: Arc<Load>,
+    pub turns: Inbox<LentTurn>,
+}
+
+impl Actor for Deriver {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        while !context.stop.is_requested() {
+            if let Some(mut lent) = context.next(&self.turns, IDLE_WAKE).await.message() {
+                context.fault_point();
+                lent.turn.iter_mut().for_each(|turn| self.take(turn));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Deriver {
+    fn take(&self, Turn { feed, step, cursor, derived }: &mut Turn) {
+        let load = &*self.load;
         let mut worker = Worker { load, feed, cursor };
         let outcome = match &*step {
             _ if load.outbox.has_given_up() => Ok(()),
@@ -74,7 +94,6 @@ pub(super) fn derive(load: &Load, context: &Context) -> anyhow::Result<()> {
             _ => {}
         }
     }
-    Ok(())
 }
 
 struct Worker<'a> {
@@ -89,7 +108,7 @@ impl Worker<'_> {
         let (input, manifest, order) = (&object.input, object.manifest(), object.input.order());
         self.seek(load.plan(feed, |plan| plan.last(..order)))?;
         // Those that were passed over have been reported already. A later scan may not list them.
-        let objects = load.work.objects();
+        let objects = load.objects();
         let siblings = objects.get(feed).map_or(&[][..], Vec::as_slice);
         let before = siblings[..siblings.partition_point(|it| it.input.order() < order)].iter();
         let passed_over = before.rev().take_while(|it| it.seen().status == Status::PassedOver);

@@ -15,17 +15,19 @@ mod work;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use dz_query::plan::Awaited;
-use dz_runtime::{ActorSpec, Context, Supervisor, SystemClock};
+use dz_runtime::{ActorSpec, Supervisor};
 use dz_sinks::RowSink;
 use dz_storage::ledger::Ledger;
 
 use crate::{http, lock};
+use feed::Deriver;
 use job::Job;
 pub use job::{ConformanceSettings, JudgedFeed, LoadSettings};
-use poster::{Outbox, Pace, Poster};
+use poster::{Pace, Poster};
 use scan::Scanner;
 use shared::Load;
 
@@ -60,27 +62,25 @@ impl Loader {
         let metrics_addr = listener.local_addr()?;
         let open = |job, settings: LoadSettings| {
             let ledger = settings.ledger.as_deref().map(Ledger::open).transpose()?;
-            let outbox = Outbox::new(sink()?, ledger, settings.poll_interval);
-            let (work, report) = Default::default();
-            anyhow::Ok(Arc::new(Load { job, settings, outbox, work, report }))
+            let poster = Poster::new(sink()?, ledger, settings.poll_interval)?;
+            let (outbox, (is_closing, report)) = (poster.outbox(), Default::default());
+            anyhow::Ok((Arc::new(Load { job, settings, outbox, is_closing, report }), poster))
         };
-        let mut loads = vec![open(Job::Derive(settings.market_data.clone()), settings.clone())?];
+        let mut opened = vec![open(Job::Derive(settings.market_data.clone()), settings.clone())?];
         let ConformanceSettings { feeds, ledger, max_objects_per_pass } =
             settings.conformance.clone();
         if !feeds.is_empty() {
             let ledger = settings.ledger.as_ref().map(|_| ledger);
             let settings = LoadSettings { ledger, max_objects_per_pass, ..settings.clone() };
-            loads.push(open(Job::Judge(feeds), settings)?);
+            opened.push(open(Job::Judge(feeds), settings)?);
         }
-        let mut supervisor = Supervisor::new(SystemClock);
-        loads.iter().try_for_each(|load| spawn(load, &mut supervisor))?;
-        let shown = loads.clone();
-        supervisor.spawn(4, ActorSpec::new("metrics", &[]), move |context| {
-            let loads = shown.clone();
-            let render = move || metrics::render(&loads[0], loads.get(1).map(Arc::as_ref));
-            let answer = move |request: &_| http::answer_scrape(request, &render);
-            Ok(http::serve(&listener, context, answer)?)
-        })?;
+        let loads = Vec::from_iter(opened.iter().map(|(load, _)| load.clone()));
+        let (mut supervisor, shown) = (Supervisor::default(), loads.clone());
+        opened.into_iter().try_for_each(|(load, poster)| spawn(&load, poster, &mut supervisor))?;
+        let render = move || metrics::render(&shown[0], shown.get(1).map(Arc::as_ref));
+        let server =
+            http::Server::new(listener, move |request| http::answer_scrape(request, &render))?;
+        supervisor.spawn(ActorSpec::new("metrics", 4), server)?;
         Ok(Self { supervisor, loads, metrics_addr })
     }
 
@@ -95,13 +95,13 @@ impl Loader {
     }
 
     /// Finishes the objects that are being derived, and posts what is held.
-    pub fn stop(self) -> LoadSummary {
-        let actors = self.supervisor.actors().to_vec();
+    pub fn stop(mut self) -> LoadSummary {
+        let actors = self.supervisor.roster().actors();
         for load in &self.loads {
             load.outbox.set_pace(if load.is_done() { Pace::Flushing } else { Pace::Stopping });
-            load.work.close();
+            load.is_closing.store(true, Relaxed);
         }
-        self.supervisor.shut_down(|_| Instant::now() + Duration::from_secs(86_400));
+        self.supervisor.stop(|_| true, |_| Instant::now() + Duration::from_secs(86_400));
         let failures = actors.iter().map(|actor| actor.restarts()).sum();
         let mut summary = LoadSummary { failures, ..Default::default() };
         for load in &self.loads {
@@ -123,22 +123,19 @@ impl Loader {
     }
 }
 
-fn spawn(load: &Arc<Load>, supervisor: &mut Supervisor) -> anyhow::Result<()> {
-    type Body = Box<dyn FnMut(&Load, &Context) -> anyhow::Result<()> + Send>;
+fn spawn(load: &Arc<Load>, poster: Poster, supervisor: &mut Supervisor) -> anyhow::Result<()> {
     let (stage, [scanning, working, posting]) = match load.job {
         Job::Derive(_) => (0, ["loader", "deriver", "poster"]),
         Job::Judge(_) => (2, ["judge-loader", "judge", "judge-poster"]),
     };
     let gives_way = matches!(load.job, Job::Judge(_));
-    let mut spawn = |stage, name: &str, mut body: Body| {
-        let (load, spec) = (load.clone(), ActorSpec { gives_way, ..ActorSpec::new(name, &[]) });
-        supervisor.spawn(stage, spec, move |context| Ok(body(&load, context)?))
-    };
-    let (mut scanner, mut poster) = (Scanner::default(), Poster::default());
-    spawn(stage, scanning, Box::new(move |load, context| scanner.run(load, context)))?;
-    for index in 0..dz_runtime::cpus::allowed()?.len().min(DERIVERS_MAX) {
-        spawn(stage, &format!("{working}-{index}"), Box::new(feed::derive))?;
+    let spec = |name: &str, stage| ActorSpec { gives_way, ..ActorSpec::new(name, stage) };
+    let derivers = dz_runtime::cpus::allowed()?.len().min(DERIVERS_MAX);
+    let (scanner, turns) = Scanner::new(load.clone(), derivers);
+    supervisor.spawn(spec(scanning, stage), scanner)?;
+    for nth in 0..derivers {
+        let deriver = Deriver { load: load.clone(), turns: turns.clone() };
+        supervisor.spawn(spec(&format!("{working}-{nth}"), stage), deriver)?;
     }
-    spawn(stage + 1, posting, Box::new(move |load, context| poster.run(&load.outbox, context)))?;
-    Ok(())
+    supervisor.spawn(spec(posting, stage + 1), poster).map(drop)
 }

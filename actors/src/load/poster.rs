@@ -1,20 +1,25 @@
-//! Holds encoded rows until they are worth a request, and writes the ledger once they are stored.
+//! The poster actor: holds encoded rows until they are worth a request, and writes the ledger once
+//! they are stored.
 
+use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use dz_query::Totals;
-use dz_runtime::{Context, wall_ns};
+use dz_runtime::{Actor, Context, Inbox, Mailbox, Stop, mailbox, wall_ns};
 use dz_sinks::{Block, RowSink};
 use dz_storage::durable;
 use dz_storage::ledger::{Entry, Ledger, Receipts};
 
 use crate::lock;
 
-/// Of blocks that wait for the poster, which holds as much again.
-const QUEUED_MAX: usize = 32 << 20;
-const COMMITS_MAX: usize = 4096;
+/// Of the blocks of one request.
+const BATCH_BYTES_MAX: usize = 32 << 20;
+const BATCH_COMMITS_MAX: usize = 4096;
+/// Small blocks share a parcel, so that the mailbox holds about a batch whatever their size.
+const PARCEL_BYTES: usize = 512 << 10;
+const PARCELS_MAX: usize = 32;
 const TICK: Duration = Duration::from_millis(50);
 
 /// What to do once all the blocks before it are stored.
@@ -53,215 +58,264 @@ pub(crate) enum Pace {
     Stopping,
 }
 
+enum Parcel {
+    Blocks(Vec<Block>),
+    Commit(Arc<Commit>),
+    /// Only wakes the poster.
+    PaceChanged,
+}
+
+/// What others may see of the poster's work.
 #[derive(Default)]
-struct Queue {
-    blocks: Vec<Block>,
-    bytes: usize,
-    /// Oldest first. Each stays until it has been carried out.
-    commits: Vec<Commit>,
-    since: Option<Instant>,
+struct Status {
+    /// Sent and not carried out yet, oldest first.
+    commits: Vec<Arc<Commit>>,
+    /// The files of those whose blocks are stored.
+    acknowledged_files: Vec<PathBuf>,
     pace: Pace,
     given_up: bool,
     /// The latest attempt failed.
     failing: bool,
-    /// How many of the commits have their blocks stored.
-    acknowledged: usize,
     progress: Progress,
 }
 
+/// The way to a poster. Sending waits for room, since nothing that sends here captures.
 pub(crate) struct Outbox {
     pub sink: Arc<dyn RowSink>,
     pub receipts: Option<Receipts>,
     ledger: Option<Mutex<Ledger>>,
-    /// How long after a failure to try again. Unset gives up.
-    retry_after: Option<Duration>,
-    queue: Mutex<Queue>,
-    changed: Condvar,
+    mailbox: Mailbox<Parcel>,
+    /// Cuts short the pause between a sink's attempts.
+    no_more_attempts: Stop,
+    status: Mutex<Status>,
 }
 
 impl Outbox {
-    pub fn new(
-        sink: Arc<dyn RowSink>,
-        ledger: Option<Ledger>,
-        retry_after: Option<Duration>,
-    ) -> Arc<Self> {
-        let (receipts, ledger) = (ledger.as_ref().map(Ledger::receipts), ledger.map(Mutex::new));
-        let (queue, changed) = Default::default();
-        Arc::new(Self { sink, receipts, ledger, retry_after, queue, changed })
-    }
-
     pub fn ledger(&self) -> Option<MutexGuard<'_, Ledger>> {
         self.ledger.as_ref().map(lock)
     }
 
-    /// Waits for room. `None` once the poster has given up.
-    fn room(&self) -> Option<MutexGuard<'_, Queue>> {
-        let full = |queue: &mut Queue| queue.is_full() && !queue.given_up;
-        let waited = self.changed.wait_while(lock(&self.queue), full);
-        let mut queue = waited.unwrap_or_else(PoisonError::into_inner);
-        queue.since.get_or_insert_with(Instant::now);
-        self.changed.notify_all();
-        (!queue.given_up).then_some(queue)
-    }
-
+    /// Once the poster has given up, it takes nothing.
     pub fn post(&self, blocks: Vec<Block>) {
-        for block in blocks {
-            let Some(mut queue) = self.room() else { return };
-            queue.bytes += block.bytes.len();
-            queue.blocks.push(block);
+        let (mut blocks, mut parcel, mut bytes) = (blocks.into_iter().peekable(), Vec::new(), 0);
+        while let Some(block) = blocks.next() {
+            bytes += block.bytes.len();
+            parcel.push(block);
+            if bytes >= PARCEL_BYTES || blocks.peek().is_none() {
+                let _ = self.mailbox.send_blocking(Parcel::Blocks(std::mem::take(&mut parcel)));
+                bytes = 0;
+            }
         }
     }
 
     pub fn commit(&self, commit: Commit) {
-        let Some(mut queue) = self.room() else { return };
-        queue.commits.push(commit);
+        let (commit, mut status) = (Arc::new(commit), lock(&self.status));
+        if !status.given_up {
+            status.commits.push(commit.clone());
+            drop(status);
+            let _ = self.mailbox.send_blocking(Parcel::Commit(commit));
+        }
     }
 
     pub fn set_pace(&self, pace: Pace) {
-        lock(&self.queue).pace = pace;
-        self.changed.notify_all();
+        if std::mem::replace(&mut lock(&self.status).pace, pace) != pace {
+            self.mailbox.hint(Parcel::PaceChanged);
+        }
+        if pace == Pace::Stopping {
+            self.no_more_attempts.request();
+        }
     }
 
     pub fn has_given_up(&self) -> bool {
-        lock(&self.queue).given_up
+        lock(&self.status).given_up
     }
 
     pub fn is_failing(&self) -> bool {
-        lock(&self.queue).failing
+        lock(&self.status).failing
     }
 
     /// For a sink that stores rows as they are written, and so fails before anything is posted.
     pub fn count_failed_post(&self, error: &anyhow::Error) {
-        let progress = &mut lock(&self.queue).progress;
-        (progress.failed_posts, progress.last_failure) =
-            (progress.failed_posts + 1, Some((wall_ns(), format!("{error:#}"))));
+        let progress = &mut lock(&self.status).progress;
+        progress.failed_posts += 1;
+        progress.last_failure = Some((wall_ns(), format!("{error:#}")));
     }
 
     /// The files that wait only for a ledger line.
     pub fn acknowledged_files(&self) -> Vec<PathBuf> {
-        let queue = lock(&self.queue);
-        let acknowledged = queue.commits.iter().take(queue.acknowledged);
-        acknowledged.flat_map(|commit| commit.after.clone()).collect()
+        lock(&self.status).acknowledged_files.clone()
     }
 
     pub fn progress(&self) -> Progress {
-        lock(&self.queue).progress.clone()
+        lock(&self.status).progress.clone()
     }
 
     /// The entries that wait for their rows to be stored, oldest first.
     pub fn held(&self, is_wanted: impl Fn(&Entry) -> bool) -> Vec<Entry> {
-        let queue = lock(&self.queue);
-        queue.commits.iter().flat_map(|it| &it.entry).filter(|it| is_wanted(it)).cloned().collect()
+        let status = lock(&self.status);
+        status.commits.iter().flat_map(|it| &it.entry).filter(|it| is_wanted(it)).cloned().collect()
     }
 }
 
-impl Queue {
-    fn is_full(&self) -> bool {
-        self.bytes >= QUEUED_MAX || self.commits.len() >= COMMITS_MAX
-    }
-}
-
-/// The batch in hand, which outlives a panic.
+/// The blocks of one request, and the commits that follow only those.
 #[derive(Default)]
-pub(crate) struct Poster {
+struct Batch {
     blocks: Vec<Block>,
-    /// How many of the outbox's commits follow only these blocks.
-    commits: usize,
+    commits: Vec<Arc<Commit>>,
+    bytes: usize,
+    rows: u64,
+    /// When it was given its first parcel.
+    since: Option<Instant>,
+}
+
+impl Batch {
+    fn is_full(&self) -> bool {
+        self.bytes >= BATCH_BYTES_MAX || self.commits.len() >= BATCH_COMMITS_MAX
+    }
+
+    fn add(&mut self, parcel: Parcel) {
+        match parcel {
+            Parcel::Blocks(blocks) => {
+                self.bytes += blocks.iter().map(|block| block.bytes.len()).sum::<usize>();
+                self.rows += blocks.iter().map(|block| block.rows).sum::<u64>();
+                self.blocks.extend(blocks);
+            }
+            Parcel::Commit(commit) => self.commits.push(commit),
+            Parcel::PaceChanged => return,
+        }
+        self.since.get_or_insert_with(Instant::now);
+    }
+}
+
+pub(crate) struct Poster {
+    outbox: Arc<Outbox>,
+    inbox: Inbox<Parcel>,
+    /// How long after a failure to try again. Unset gives up.
+    retry_after: Option<Duration>,
+    next: Batch,
+    /// It has been tried, and takes no more, so that each attempt is the same request.
+    in_hand: Option<Batch>,
     retry_at: Option<Instant>,
 }
 
 impl Poster {
-    pub fn run(&mut self, outbox: &Outbox, context: &Context) -> anyhow::Result<()> {
-        let batching = outbox.sink.batching();
+    pub fn new(
+        sink: Arc<dyn RowSink>,
+        ledger: Option<Ledger>,
+        retry_after: Option<Duration>,
+    ) -> io::Result<Self> {
+        let (receipts, ledger) = (ledger.as_ref().map(Ledger::receipts), ledger.map(Mutex::new));
+        let ((mailbox, inbox), no_more_attempts) = (mailbox(PARCELS_MAX), Stop::new()?);
+        let outbox =
+            Outbox { sink, receipts, ledger, mailbox, no_more_attempts, status: Mutex::default() };
+        let (outbox, next) = (Arc::new(outbox), Batch::default());
+        Ok(Self { outbox, inbox, retry_after, next, in_hand: None, retry_at: None })
+    }
+
+    pub fn outbox(&self) -> Arc<Outbox> {
+        self.outbox.clone()
+    }
+
+    /// Whether a batch is in hand that should be posted now.
+    fn is_due(&mut self, pace: Pace, is_stopping: bool) -> bool {
+        if self.in_hand.is_some() {
+            let is_last_try = is_stopping || pace != Pace::Batching;
+            return is_last_try || self.retry_at.is_none_or(|at| at <= Instant::now());
+        }
+        let (batching, Some(since)) = (self.outbox.sink.batching(), self.next.since) else {
+            return false;
+        };
+        let is_worth_it = self.next.rows >= batching.min_rows || self.next.is_full();
+        if is_worth_it
+            || is_stopping
+            || pace == Pace::Flushing
+            || since.elapsed() >= batching.max_delay
+        {
+            self.in_hand = Some(std::mem::take(&mut self.next));
+        }
+        self.in_hand.is_some()
+    }
+
+    /// False if that failed.
+    fn post(&mut self) -> bool {
+        let (outbox, batch) = (&*self.outbox, self.in_hand.as_mut().expect("it is due"));
+        // A copy, so that a panic in the sink loses none.
+        let mut left = batch.blocks.clone();
+        let posted = outbox.sink.post(&mut left, &|wait| !outbox.no_more_attempts.sleep(wait));
+        batch.blocks = left;
+        let is_posted = posted.is_ok();
+        let outcome = posted.and_then(|()| carry_out(&batch.commits, outbox));
+        let mut status = lock(&outbox.status);
+        status.failing = outcome.is_err();
+        let Err(error) = outcome else {
+            self.in_hand = None;
+            return true;
+        };
+        tracing::error!("{error:#}");
+        status.progress.failed_appends += u64::from(is_posted);
+        status.progress.failed_posts += u64::from(!is_posted);
+        status.progress.last_failure = Some((wall_ns(), format!("{error:#}")));
+        false
+    }
+}
+
+impl Actor for Poster {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
         loop {
             context.fault_point();
-            let stopping = context.stop.is_requested();
-            let mut queue = lock(&outbox.queue);
-            let last_try = stopping || queue.pace != Pace::Batching;
-            if self.retry_at.is_none() && self.blocks.is_empty() && self.commits == 0 {
-                let rows: u64 = queue.blocks.iter().map(|block| block.rows).sum();
-                let worth_it = rows >= batching.min_rows
-                    || queue.is_full()
-                    || stopping
-                    || queue.pace == Pace::Flushing;
-                let is_due = |since: &mut Instant| since.elapsed() >= batching.max_delay;
-                if queue.since.take_if(|since| worth_it || is_due(since)).is_some() {
-                    (self.blocks, queue.bytes) = (std::mem::take(&mut queue.blocks), 0);
-                    self.commits = queue.commits.len();
-                    outbox.changed.notify_all();
-                } else if stopping {
+            // Read before the mailbox is emptied: all that was sent before either is then in it.
+            let (is_stopping, pace) = (context.stop.is_requested(), lock(&self.outbox.status).pace);
+            while !self.next.is_full()
+                && let Some(parcel) = self.inbox.try_next()
+            {
+                self.next.add(parcel);
+            }
+            if !self.is_due(pace, is_stopping) {
+                if is_stopping {
                     return Ok(());
-                } else {
-                    drop(outbox.changed.wait_timeout(queue, TICK));
-                    continue;
+                } else if self.next.is_full() {
+                    context.sleep(TICK).await;
+                } else if let Some(parcel) = context.next(&self.inbox, TICK).await.message() {
+                    self.next.add(parcel);
                 }
-            } else if self.retry_at.is_some_and(|at| Instant::now() < at) && !last_try {
-                drop(outbox.changed.wait_timeout(queue, TICK));
-                continue;
-            }
-            drop(queue);
-
-            let posted = self.post(outbox);
-            let is_posted = posted.is_ok();
-            let outcome = posted.and_then(|()| self.commit(outbox));
-            self.retry_at = None;
-            lock(&outbox.queue).failing = outcome.is_err();
-            let Err(error) = outcome else { continue };
-            tracing::error!("{error:#}");
-            let mut queue = lock(&outbox.queue);
-            queue.progress.failed_appends += u64::from(is_posted);
-            queue.progress.failed_posts += u64::from(!is_posted);
-            queue.progress.last_failure = Some((wall_ns(), format!("{error:#}")));
-            let may_retry = queue.pace == Pace::Batching && !stopping;
-            self.retry_at = outbox.retry_after.filter(|_| may_retry).map(|it| Instant::now() + it);
-            if self.retry_at.is_none() {
-                (queue.given_up, queue.blocks, queue.commits) = (true, Vec::new(), Vec::new());
-                outbox.changed.notify_all();
-                return Ok(());
+            } else if !self.post() {
+                let mut status = lock(&self.outbox.status);
+                let may_retry = status.pace == Pace::Batching && !is_stopping;
+                self.retry_at =
+                    self.retry_after.filter(|_| may_retry).map(|it| Instant::now() + it);
+                if self.retry_at.is_none() {
+                    (status.given_up, status.commits) = (true, Vec::new());
+                    return Ok(());
+                }
             }
         }
     }
+}
 
-    fn post(&mut self, outbox: &Outbox) -> anyhow::Result<()> {
-        let pause = |wait| {
-            let may_retry = |queue: &mut Queue| queue.pace != Pace::Stopping;
-            let waited = outbox.changed.wait_timeout_while(lock(&outbox.queue), wait, may_retry);
-            waited.is_ok_and(|(_, wait)| wait.timed_out())
-        };
-        let mut left = self.blocks.clone();
-        let outcome = outbox.sink.post(&mut left, &pause);
-        self.blocks = left;
-        outcome
+fn carry_out(commits: &[Arc<Commit>], outbox: &Outbox) -> anyhow::Result<()> {
+    let files_after = || commits.iter().flat_map(|commit| &commit.after);
+    lock(&outbox.status).acknowledged_files = files_after().cloned().collect();
+    for commit in commits {
+        if let Some((from, to)) = &commit.rename {
+            durable::if_present(fs_err::rename(from, to))?;
+        }
+        commit.before.iter().try_for_each(|path| durable::remove(path).map(drop))?;
     }
-
-    fn commit(&mut self, outbox: &Outbox) -> anyhow::Result<()> {
-        lock(&outbox.queue).acknowledged = self.commits;
-        let commits = lock(&outbox.queue).commits[..self.commits].to_vec();
-        for commit in &commits {
-            if let Some((from, to)) = &commit.rename {
-                durable::if_present(fs_err::rename(from, to))?;
-            }
-            commit.before.iter().try_for_each(|path| durable::remove(path).map(drop))?;
-        }
-        let stamped = |entry: Entry| Entry { loaded_at_ns: wall_ns(), ..entry };
-        let entries: Vec<_> =
-            commits.iter().filter_map(|commit| commit.entry.clone().map(stamped)).collect();
-        if let Some(mut ledger) = outbox.ledger().filter(|_| !entries.is_empty()) {
-            ledger.append(&entries)?;
-        }
-        for path in commits.iter().flat_map(|commit| &commit.after) {
-            durable::remove(path)?;
-        }
-
-        let mut queue = lock(&outbox.queue);
-        queue.commits.drain(..std::mem::take(&mut self.commits));
-        queue.acknowledged = 0;
-        queue.progress.entries += entries.len() as u64;
-        for commit in &commits {
-            queue.progress.totals.add(&commit.totals);
-            queue.progress.bytes_read += commit.bytes_read;
-        }
-        outbox.changed.notify_all();
-        Ok(())
+    let stamped = |entry: Entry| Entry { loaded_at_ns: wall_ns(), ..entry };
+    let entries = Vec::from_iter(commits.iter().filter_map(|it| it.entry.clone().map(stamped)));
+    if let Some(mut ledger) = outbox.ledger().filter(|_| !entries.is_empty()) {
+        ledger.append(&entries)?;
     }
+    files_after().try_for_each(|path| durable::remove(path).map(drop))?;
+
+    let mut status = lock(&outbox.status);
+    let done = std::collections::HashSet::<_>::from_iter(commits.iter().map(Arc::as_ptr));
+    status.commits.retain(|commit| !done.contains(&Arc::as_ptr(commit)));
+    status.acknowledged_files.clear();
+    status.progress.entries += entries.len() as u64;
+    for commit in commits {
+        status.progress.totals.add(&commit.totals);
+        status.progress.bytes_read += commit.bytes_read;
+    }
+    Ok(())
 }

@@ -5,17 +5,21 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use dz_query::plan::{Compaction, Status, is_overdue};
-use dz_runtime::{Context, wall_ns};
+use dz_runtime::{Actor, Context, Inbox, Mailbox, Wake, mailbox, wall_ns};
 use dz_storage::{Input, MANIFEST_SUFFIX, Manifest, durable, object_of, walk};
 use fs_err as fs;
 
 use super::job::{Job, LoadSettings};
 use super::receipt::short_digest;
 use super::shared::{Fault, Load, Skip};
-use super::work::{Object, Objects, Step};
+use super::work::{LentTurn, Object, Objects, Schedule, Step, Turn};
 use crate::lock;
+
+const ONE_PASS_TICK: Duration = Duration::from_secs(1);
 
 /// What a manifest turned out to be, while its fingerprint stays the same.
 #[derive(Clone)]
@@ -26,22 +30,56 @@ enum Known {
     Unreadable,
 }
 
-#[derive(Default)]
 pub(super) struct Scanner {
+    load: Arc<Load>,
     known: HashMap<String, Known>,
     passes: u64,
+    schedule: Schedule,
+    derivers: usize,
+    to_derivers: Mailbox<LentTurn>,
+    back: Mailbox<Turn>,
+    returned: Inbox<Turn>,
+}
+
+impl Actor for Scanner {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        let load = self.load.clone();
+        loop {
+            context.fault_point();
+            self.pass(&load);
+            let next_pass = load.settings.poll_interval.map(|wait| Instant::now() + wait);
+            while next_pass.is_none_or(|at| Instant::now() < at) {
+                self.give_out_turns();
+                let wait = next_pass
+                    .map_or(ONE_PASS_TICK, |at| at.saturating_duration_since(Instant::now()));
+                match context.next(&self.returned, wait).await {
+                    Wake::Message(turn) => self.schedule.take_back(turn),
+                    Wake::Timeout => {}
+                    Wake::Stop => return Ok(()),
+                }
+            }
+            compact(&load);
+        }
+    }
 }
 
 impl Scanner {
-    pub fn run(&mut self, load: &Load, context: &Context) -> anyhow::Result<()> {
-        loop {
-            context.fault_point();
-            self.pass(load);
-            if load.settings.poll_interval.is_none_or(|wait| context.stop.sleep(wait)) {
-                return Ok(());
+    /// With the inbox that the derivers share.
+    pub fn new(load: Arc<Load>, derivers: usize) -> (Self, Inbox<LentTurn>) {
+        let ((to_derivers, turns), (back, returned)) = (mailbox(derivers), mailbox(derivers));
+        let (known, passes, schedule) = Default::default();
+        (Self { load, known, passes, schedule, derivers, to_derivers, back, returned }, turns)
+    }
+
+    fn give_out_turns(&mut self) {
+        while self.schedule.turns_out() < self.derivers {
+            if self.load.is_closing.load(Relaxed) {
+                return;
             }
-            compact(load);
+            let Some(turn) = self.schedule.next() else { break };
+            self.to_derivers.hint(LentTurn { turn: Some(turn), back: self.back.clone() });
         }
+        lock(&self.load.report).is_idle = self.schedule.turns_out() == 0;
     }
 
     fn pass(&mut self, load: &Load) {
@@ -81,8 +119,9 @@ impl Scanner {
 
         feeds.values_mut().for_each(|it| it.sort_by_cached_key(|object| object.input.order()));
         let steps = feeds.iter().map(|(feed, it)| (feed.clone(), steps(load, feed, it))).collect();
-        load.work.replace(feeds, steps, load.settings.max_objects_per_pass);
+        self.schedule.replace(steps, load.settings.max_objects_per_pass);
         let mut report = lock(&load.report);
+        (report.objects, report.is_idle) = (Arc::new(feeds), false);
         (report.passes, report.last_pass_ns, report.present) = (self.passes, wall_ns(), present);
         (report.damaged, report.absent_feeds) = (damaged, absent.len() as u64);
         report.fingerprints = fingerprints;
@@ -180,12 +219,12 @@ fn steps(load: &Load, feed: &str, objects: &[Arc<Object>]) -> VecDeque<Step> {
 
 pub(super) fn compact(load: &Load) {
     let Some(fingerprints) = lock(&load.report).fingerprints.take() else { return };
-    let objects = load.work.objects();
+    let (objects, is_idle) = (load.objects(), lock(&load.report).is_idle);
     let compaction = Compaction {
         objects: objects.values().flatten().map(|it| it.seen()).collect(),
         fingerprints,
         scanned: load.settings.feeds.as_deref(),
-        is_settled: load.work.is_idle() && load.outbox.held(|_| true).is_empty(),
+        is_settled: is_idle && load.outbox.held(|_| true).is_empty(),
     };
     let Some(mut ledger) = load.outbox.ledger() else { return };
     let receipts = ledger.receipts();

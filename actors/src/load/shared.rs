@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Display;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use dz_query::plan::{Awaited, DAMAGED, Planner};
@@ -9,7 +10,7 @@ use strum::{Display, EnumIter};
 
 use super::job::{Job, LoadSettings};
 use super::poster::Outbox;
-use super::work::Work;
+use super::work::Objects;
 use crate::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumIter)]
@@ -40,6 +41,10 @@ pub(super) struct Report {
     pub faults: BTreeMap<Fault, u64>,
     pub last_fault_ns: u64,
     pub skipped: BTreeMap<Skip, u64>,
+    /// As the latest pass found them.
+    pub objects: Arc<Objects>,
+    /// The latest pass has nothing more for the derivers to do.
+    pub is_idle: bool,
     pub passes: u64,
     pub last_pass_ns: u64,
     pub present: u64,
@@ -55,11 +60,16 @@ pub(super) struct Load {
     pub job: Job,
     pub settings: LoadSettings,
     pub outbox: Arc<Outbox>,
-    pub work: Work,
+    /// No new turn is to be given out.
+    pub is_closing: AtomicBool,
     pub report: Mutex<Report>,
 }
 
 impl Load {
+    pub fn objects(&self) -> Arc<Objects> {
+        lock(&self.report).objects.clone()
+    }
+
     /// The ledger is locked while `ask` runs.
     pub fn plan<T>(&self, feed: &str, ask: impl FnOnce(Planner<'_>) -> T) -> T {
         // Held ones first: one that moves to the ledger meanwhile is then seen twice, not missed.
@@ -71,7 +81,7 @@ impl Load {
     /// The end time of each object that waits to be loaded.
     pub fn unloaded(&self, awaited: Awaited) -> Vec<u64> {
         let mut ends_ns = Vec::new();
-        for (feed, objects) in &*self.work.objects() {
+        for (feed, objects) in &*self.objects() {
             let seen = objects.iter().map(|it| it.seen());
             ends_ns.extend(self.plan(feed, |plan| plan.unloaded(seen, awaited)));
         }
@@ -79,7 +89,7 @@ impl Load {
     }
 
     pub fn is_done(&self) -> bool {
-        let passed = lock(&self.report).passes > 0 && self.work.is_idle();
+        let passed = lock(&self.report).is_idle;
         self.settings.poll_interval.is_none() && (passed || self.outbox.has_given_up())
     }
 

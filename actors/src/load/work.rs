@@ -1,9 +1,10 @@
 //! Which objects wait to be derived. A feed is with one deriver at a time, and feeds take turns.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use dz_query::plan::{Seen, Status};
+use dz_runtime::Mailbox;
 use dz_storage::{Input, Manifest};
 
 use super::receipt::Cursor;
@@ -53,25 +54,17 @@ struct Feed {
     turn: u64,
 }
 
+/// Whose turn is next. It does no I/O.
 #[derive(Default)]
-struct State {
-    objects: Arc<Objects>,
+pub(super) struct Schedule {
     feeds: BTreeMap<String, Feed>,
     turns: u64,
     /// Objects that this pass may still derive.
     allowance: usize,
-    closed: bool,
 }
 
-#[derive(Default)]
-pub(super) struct Work {
-    state: Mutex<State>,
-    changed: Condvar,
-}
-
-/// One step of one feed. Dropping it gives the feed back, without its cursor after a panic.
-pub(super) struct Turn<'a> {
-    work: &'a Work,
+/// One step of one feed, on its way to a deriver and back.
+pub(super) struct Turn {
     pub feed: String,
     pub step: Step,
     pub cursor: Cursor,
@@ -79,67 +72,54 @@ pub(super) struct Turn<'a> {
     pub derived: bool,
 }
 
-impl State {
-    fn next_feed(&mut self) -> Option<(&String, &mut Feed)> {
-        let ready = |(_, feed): &(_, &mut Feed)| {
+/// Sends the turn back when it is dropped, without its cursor after a panic.
+pub(super) struct LentTurn {
+    pub turn: Option<Turn>,
+    pub back: Mailbox<Turn>,
+}
+
+impl Drop for LentTurn {
+    fn drop(&mut self) {
+        let Some(mut turn) = self.turn.take() else { return };
+        if std::thread::panicking() {
+            turn.cursor = Cursor::default();
+        }
+        // It has room for every turn that is out.
+        self.back.hint(turn);
+    }
+}
+
+impl Schedule {
+    /// Starts a pass, in place of what is left of the one before.
+    pub fn replace(&mut self, steps: Vec<(String, VecDeque<Step>)>, allowance: usize) {
+        self.feeds.values_mut().for_each(|feed| feed.waiting.clear());
+        for (name, steps) in steps {
+            self.feeds.entry(name).or_default().waiting = steps;
+        }
+        self.allowance = if allowance == 0 { usize::MAX / 2 } else { allowance };
+    }
+
+    /// The step of the feed that has waited longest, if any has something to do.
+    pub fn next(&mut self) -> Option<Turn> {
+        let is_ready = |(_, feed): &(_, &mut Feed)| {
             !feed.busy && feed.waiting.front().is_some_and(|it| it.cost() <= self.allowance)
         };
-        self.feeds.iter_mut().filter(ready).min_by_key(|(_, feed)| feed.turn)
-    }
-}
-
-impl Work {
-    /// Starts a pass, in place of what is left of the one before.
-    pub fn replace(&self, found: Objects, steps: Vec<(String, VecDeque<Step>)>, allowance: usize) {
-        let mut state = lock(&self.state);
-        state.feeds.values_mut().for_each(|feed| feed.waiting.clear());
-        for (name, steps) in steps {
-            state.feeds.entry(name).or_default().waiting = steps;
-        }
-        state.objects = Arc::new(found);
-        state.allowance = if allowance == 0 { usize::MAX / 2 } else { allowance };
-        self.changed.notify_all();
+        let (name, feed) =
+            self.feeds.iter_mut().filter(is_ready).min_by_key(|(_, feed)| feed.turn)?;
+        let (step, cursor) = (feed.waiting.pop_front()?, std::mem::take(&mut feed.cursor));
+        self.turns += 1;
+        (feed.busy, feed.turn) = (true, self.turns);
+        self.allowance -= step.cost();
+        Some(Turn { feed: name.clone(), step, cursor, derived: false })
     }
 
-    /// Waits for a feed with something to do. `None` once closed.
-    pub fn next(&self) -> Option<Turn<'_>> {
-        let idle = |state: &mut State| !state.closed && state.next_feed().is_none();
-        let waited = self.changed.wait_while(lock(&self.state), idle);
-        let mut state = waited.unwrap_or_else(PoisonError::into_inner);
-        state.turns += 1;
-        let (turn, closed) = (state.turns, state.closed);
-        let (name, feed) = state.next_feed().filter(|_| !closed)?;
-        (feed.busy, feed.turn) = (true, turn);
-        let step = feed.waiting.pop_front()?;
-        let (feed, cursor) = (name.clone(), std::mem::take(&mut feed.cursor));
-        state.allowance -= step.cost();
-        Some(Turn { work: self, feed, step, cursor, derived: false })
+    pub fn take_back(&mut self, Turn { feed, step, cursor, derived }: Turn) {
+        self.allowance += if derived { 0 } else { step.cost() };
+        let feed = self.feeds.entry(feed).or_default();
+        (feed.busy, feed.cursor) = (false, cursor);
     }
 
-    pub fn is_idle(&self) -> bool {
-        let mut state = lock(&self.state);
-        state.feeds.values().all(|feed| !feed.busy) && state.next_feed().is_none()
-    }
-
-    pub fn close(&self) {
-        lock(&self.state).closed = true;
-        self.changed.notify_all();
-    }
-
-    pub fn objects(&self) -> Arc<Objects> {
-        lock(&self.state).objects.clone()
-    }
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        let mut state = lock(&self.work.state);
-        state.allowance += if self.derived { 0 } else { self.step.cost() };
-        let feed = state.feeds.entry(std::mem::take(&mut self.feed)).or_default();
-        feed.busy = false;
-        if !std::thread::panicking() {
-            feed.cursor = std::mem::take(&mut self.cursor);
-        }
-        self.work.changed.notify_all();
+    pub fn turns_out(&self) -> usize {
+        self.feeds.values().filter(|feed| feed.busy).count()
     }
 }

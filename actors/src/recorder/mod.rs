@@ -1,24 +1,28 @@
-//! The record graph: starts every actor, and stops them upstream first.
+//! The record graph: starts every actor, changes the feeds while they run, and stops them upstream
+//! first.
 
-pub(crate) mod archive_mode;
-#[cfg(feature = "rows")]
-mod inline_mode;
+mod feeds;
+mod mode;
+mod reload;
+mod summary;
 
-use std::fmt;
 use std::net::{SocketAddr, TcpListener};
-use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
-use dz_runtime::{ActorSpec, Context, Supervisor, SystemClock};
-use dz_storage::staging::RunId;
-use fs_err as fs;
+use dz_runtime::{ActorSpec, Mailbox, Supervisor, wall_ns};
 
-use crate::board::{Board, FeedBoard, Store};
-use crate::capture::{HostWatch, Link, Now, Tap};
+use crate::board::Board;
+use crate::capture::{Hooks, HostWatch, Now, Watched};
 use crate::{Placement, Settings, http};
+use feeds::RunningFeed;
+use mode::Mode;
+pub use reload::Reloaded;
+pub use summary::FeedSummary;
 
+/// What is still unpublished after this is left to the next run.
+pub(crate) const SHUTDOWN_LIMIT: Duration = Duration::from_secs(29);
 /// Capture that cannot write by now leaves the rest of the time to what it did write.
 const CAPTURE_SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
 
@@ -40,134 +44,119 @@ pub(crate) enum Stage {
 pub struct Recorder {
     supervisor: Supervisor,
     board: Arc<Board>,
+    /// As last loaded.
+    settings: Settings,
+    mode: Mode,
+    feeds: Vec<RunningFeed>,
+    hooks: Arc<Hooks>,
+    to_host_watch: Mailbox<Vec<Watched>>,
     metrics_addr: SocketAddr,
-    /// Of each capture actor, when they were last looked at.
-    beats: Vec<u64>,
-    _locks: Vec<std::fs::File>,
-}
-
-/// One feed's totals for a run.
-#[derive(Clone, Debug)]
-pub struct FeedSummary {
-    pub spec: String,
-    pub capture_drops: u64,
-    pub write_drops: u64,
-    pub drained: u64,
-    /// What became of the datagrams that were kept.
-    pub outcome: String,
-    pub last_fault: Option<String>,
-}
-
-/// One capture actor's rings.
-#[derive(Default)]
-struct Assignment {
-    taps: Vec<Tap>,
-    /// Each tap's feed and ring number.
-    places: Vec<(usize, usize)>,
-}
-
-/// What both modes hold before anything is joined.
-struct Claimed {
-    locks: Vec<std::fs::File>,
-    metrics: TcpListener,
-    admin: Option<TcpListener>,
-}
-
-/// Capture that has joined, and is not being read yet.
-struct Joined {
-    links: Vec<Link>,
-    host: HostWatch,
-    assignments: Vec<Assignment>,
-    feeds: Vec<FeedBoard>,
-}
-
-impl Claimed {
-    fn take(settings: &Settings, dirs: &[(&str, &Path)]) -> anyhow::Result<Self> {
-        let locks =
-            dirs.iter().map(|(key, dir)| lock_dir(key, dir)).collect::<anyhow::Result<_>>()?;
-        let metrics = http::listen("metrics.listen_addr", settings.metrics_addr)?;
-        let admin = settings.admin.listen_addr.map(|addr| http::listen("admin.listen_addr", addr));
-        Ok(Self { locks, metrics, admin: admin.transpose()? })
-    }
 }
 
 impl Recorder {
-    /// `spawn_mode` starts capture on each assignment, and the actors behind it.
-    fn assemble(
-        (settings, placement): (&Settings, &Placement),
-        (claimed, joined): (Claimed, Joined),
-        (run, store): (RunId, Store),
-        spawn_mode: impl FnOnce(&mut Self, Vec<(ActorSpec, Assignment)>) -> anyhow::Result<()>,
-    ) -> anyhow::Result<Self> {
-        let (Claimed { locks, metrics, admin }, Joined { links, mut host, assignments, feeds }) =
-            (claimed, joined);
-        let (identity, mode) = (settings.identity.clone(), settings.capture.mode);
-        let board =
-            Arc::new(Board { identity, mode, run, feeds, store, actors: Default::default() });
-        let (supervisor, metrics_addr) = (Supervisor::new(SystemClock), metrics.local_addr()?);
-        let mut recorder =
-            Self { supervisor, board, metrics_addr, beats: Vec::new(), _locks: locks };
-
-        let specs = placement
-            .capture_cpus
-            .iter()
-            .enumerate()
-            .map(|(index, cpu)| ActorSpec::new(format!("capture-{index}"), &[*cpu]));
-        spawn_mode(
-            &mut recorder,
-            specs.zip(assignments).filter(|(_, it)| !it.taps.is_empty()).collect(),
-        )?;
-        for (feed, mut link) in settings.feeds.iter().zip(links) {
-            let spec = ActorSpec::new(format!("link-{}", feed.spec), &placement.archive_cpus);
-            recorder.spawn(Stage::Link, spec, move |_, context| link.run(context))?;
-        }
-        let spec = ActorSpec::new("host-watch", &placement.archive_cpus);
-        recorder.spawn(Stage::Link, spec, move |_, context| host.run(context))?;
-        recorder.spawn_http(settings, placement, metrics, admin)?;
-        recorder.board.actors.get_or_init(|| recorder.supervisor.actors().to_vec());
-        Ok(recorder)
+    /// Archive mode. Returns once every feed whose device is up is being captured.
+    pub fn start(settings: &Settings) -> anyhow::Result<Self> {
+        let (placement, mut supervisor) = (Placement::of(settings)?, Supervisor::default());
+        let mode = Mode::archive(settings, &placement, &mut supervisor);
+        Self::start_in(mode, supervisor, settings, &placement)
     }
 
-    fn spawn(
-        &mut self,
-        stage: Stage,
-        spec: ActorSpec,
-        mut body: impl FnMut(&Arc<Board>, &Context) -> anyhow::Result<()> + Send + 'static,
-    ) -> anyhow::Result<()> {
-        let board = self.board.clone();
-        // With its causes, which a boxed error would not show.
-        let body = move |context: &Context| {
-            body(&board, context).map_err(|error| format!("{error:#}").into())
+    /// Inline mode. Of `settings.archive`, only the CPUs are used.
+    #[cfg(feature = "rows")]
+    pub fn start_inline(
+        settings: &Settings,
+        inline: &crate::inline::InlineSettings,
+        sink: Arc<dyn dz_sinks::RowSink>,
+    ) -> anyhow::Result<Self> {
+        inline.check_spools(&settings.feeds)?;
+        let (placement, mut supervisor) =
+            (Placement::with_whole_feeds(settings)?, Supervisor::default());
+        let mode = Mode::inline(settings, inline, sink, &placement, &mut supervisor);
+        Self::start_in(mode, supervisor, settings, &placement)
+    }
+
+    fn start_in(
+        mode: anyhow::Result<Mode>,
+        mut supervisor: Supervisor,
+        settings: &Settings,
+        placement: &Placement,
+    ) -> anyhow::Result<Self> {
+        let open = || {
+            let (mode, metrics) =
+                (mode?, http::listen("metrics.listen_addr", settings.metrics_addr)?);
+            let admin = settings.admin.listen_addr.map(|it| http::listen("admin.listen_addr", it));
+            let admin = admin.transpose()?;
+            anyhow::Ok((
+                mode,
+                metrics.local_addr()?,
+                metrics,
+                admin,
+                HostWatch::new(settings.capture.mode)?,
+            ))
         };
-        Ok(self.supervisor.spawn(stage as usize, spec, body)?)
+        let (mode, metrics_addr, metrics, admin, (host_watch, to_host_watch)) = open()
+            .inspect_err(|_| {
+                drop(supervisor.stop(|_| true, |_| Instant::now() + SHUTDOWN_LIMIT))
+            })?;
+        let board = Arc::new(Board {
+            identity: Mutex::new(settings.identity.clone()),
+            token: Mutex::new(settings.admin.token.clone()),
+            mode: settings.capture.mode,
+            started_ns: wall_ns(),
+            feeds: Mutex::default(),
+            archive: mode.shared_archive(),
+            actors: supervisor.roster().clone(),
+            is_stopping: false.into(),
+            reload: Default::default(),
+            reload_failed: false.into(),
+        });
+        let (settings, feeds, hooks) = (settings.clone(), Vec::new(), Arc::default());
+        let mut recorder =
+            Self { supervisor, board, settings, mode, feeds, hooks, to_host_watch, metrics_addr };
+        let started = recorder.start_feeds(placement, host_watch);
+        match started.and_then(|()| recorder.spawn_http(placement, metrics, admin)) {
+            Ok(()) => Ok(recorder),
+            Err(error) => {
+                recorder.stop();
+                Err(error)
+            }
+        }
+    }
+
+    fn start_feeds(
+        &mut self,
+        placement: &Placement,
+        mut host_watch: HostWatch,
+    ) -> anyhow::Result<()> {
+        let new = self.prepare_missing(placement)?;
+        // First, so that it accounts for the first packet's time.
+        host_watch.watch(new.iter().map(|it| it.running.watched.clone()).collect());
+        host_watch.check()?;
+        self.supervisor.spawn(placement.beside_capture("host-watch", Stage::Link), host_watch)?;
+        self.launch(new, placement)
     }
 
     fn spawn_http(
         &mut self,
-        settings: &Settings,
         placement: &Placement,
         metrics: TcpListener,
         admin: Option<TcpListener>,
     ) -> anyhow::Result<()> {
         let spec =
-            |name| ActorSpec { gives_way: true, ..ActorSpec::new(name, &placement.archive_cpus) };
-        self.spawn(Stage::Http, spec("metrics"), move |board, context| {
-            let board = board.clone();
-            http::serve(&metrics, context, move |request| http::answer_metrics(&board, request))
-        })?;
-        let addr = settings.admin.addr();
+            |name| ActorSpec { gives_way: true, ..placement.beside_capture(name, Stage::Http) };
+        let board = self.board.clone();
+        let server =
+            http::Server::new(metrics, move |request| http::answer_metrics(&board, request))?;
+        self.supervisor.spawn(spec("metrics"), server)?;
+        let addr = self.settings.admin.addr();
         let Some(admin) = admin.or_else(|| http::listen("admin.listen_addr", addr).ok()) else {
             tracing::warn!("no admin endpoint: {addr} is taken; set admin.listen_addr to have one");
             return Ok(());
         };
         tracing::info!("admin on http://{}/status", admin.local_addr()?);
-        let token = settings.admin.token.clone();
-        self.spawn(Stage::Http, spec("admin"), move |board, context| {
-            let (board, token) = (board.clone(), token.clone());
-            http::serve(&admin, context, move |request| {
-                http::answer_admin(&board, token.as_deref(), request)
-            })
-        })
+        let board = self.board.clone();
+        let server = http::Server::new(admin, move |request| http::answer_admin(&board, request))?;
+        self.supervisor.spawn(spec("admin"), server).map(drop)
     }
 
     pub fn metrics_addr(&self) -> SocketAddr {
@@ -182,144 +171,40 @@ impl Recorder {
     /// Whether every capture actor has turned since the last call. They do so ten times a second
     /// at least, and wait for no device, disk or server, so one that has not is stuck.
     pub fn has_turned(&mut self) -> bool {
-        let beats: Vec<_> = self.board.capture_actors().map(|it| it.beats()).collect();
-        let before = std::mem::replace(&mut self.beats, beats);
-        before.iter().zip(&self.beats).all(|(before, now)| before != now)
+        self.supervisor.have_turned()
     }
 
     /// Ends every open segment or window now.
     pub fn rotate(&self) {
-        self.board.store.rotate();
+        self.board.rotate();
     }
 
     /// Drains capture, and publishes or posts what it can within 30 seconds.
-    pub fn stop(self) -> Vec<FeedSummary> {
-        let (asked, board) = (Now::read(), &self.board);
-        let unfinished = self.supervisor.shut_down(|stage| {
-            if stage <= Stage::Capture as usize {
-                return asked.instant + CAPTURE_SHUTDOWN_LIMIT;
-            }
-            let limit = match &board.store {
-                Store::Archive(archive) => archive_mode::winding_down(board, archive),
-                #[cfg(feature = "rows")]
-                Store::Inline(feeds) => inline_mode::winding_down(feeds, stage),
-            };
-            // Those that have nothing to finish still get a moment to end.
-            (asked.instant + limit).max(Instant::now() + Duration::from_millis(100))
-        });
+    pub fn stop(mut self) -> Vec<FeedSummary> {
+        let asked = Now::read();
+        self.board.is_stopping.store(true, Relaxed);
+        let captures = |spec: &ActorSpec| spec.stage <= Stage::Capture as usize;
+        let mut unfinished =
+            self.supervisor.stop(captures, |_| asked.instant + CAPTURE_SHUTDOWN_LIMIT);
+        let ended = self.feeds.iter().filter(|it| unfinished.is_empty() || it.has_drained());
+        ended.for_each(|it| it.board.store.capture_ended());
+        unfinished.extend(self.supervisor.stop(
+            |_| true,
+            |stage| {
+                let limits = self.feeds.iter().map(|it| it.board.store.winding_down(stage));
+                // Those that have nothing to finish still get a moment to end.
+                let soonest = Instant::now() + Duration::from_millis(100);
+                soonest.max(asked.instant + limits.max().unwrap_or(SHUTDOWN_LIMIT))
+            },
+        ));
         if !unfinished.is_empty() {
-            tracing::warn!(
-                "out of time for {}; the next run finishes their work",
-                unfinished.join(", ")
-            );
+            let names = unfinished.join(", ");
+            tracing::warn!("out of time for {names}; the next run finishes their work");
         }
-        match &board.store {
-            Store::Archive(archive) if unfinished.is_empty() => {
-                archive_mode::watched_until(archive, asked.wall_ns)
-            }
-            Store::Archive(_) => {}
-            #[cfg(feature = "rows")]
-            Store::Inline(feeds) => feeds.iter().for_each(|feed| feed.recount()),
-        }
-        (0..board.feeds.len()).map(|index| FeedSummary::of(board, index)).collect()
-    }
-}
-
-impl Joined {
-    /// Joins every feed, and deals the taps out to the capture actors. `resumed` says of each feed
-    /// whether it was recorded before, so that the time since is blind.
-    fn open(
-        settings: &Settings,
-        placement: &Placement,
-        run: RunId,
-        resumed: &[bool],
-    ) -> anyhow::Result<Self> {
-        let new = |(index, feed)| Link::new(feed, &settings.capture, placement.ring_cpus(index));
-        let mut opened: Vec<_> =
-            settings.feeds.iter().enumerate().map(new).collect::<std::io::Result<_>>()?;
-        // First, so that it accounts for the first packet's time.
-        let links: Vec<_> = opened.iter().map(|(link, _)| link).collect();
-        let mut host = HostWatch::new(&links, settings.capture.mode)?;
-        host.check()?;
-        // Together, since a ring takes tens of milliseconds and the first must not overflow meanwhile.
-        std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                opened.iter_mut().map(|(link, _)| scope.spawn(|| link.check())).collect();
-            threads.into_iter().try_for_each(|it| it.join().expect("opening does not panic"))
-        })?;
-        let assignments = placement.capture_cpus.iter().map(|_| Assignment::default()).collect();
-        let mut joined = Self { links: Vec::new(), host, assignments, feeds: Vec::new() };
-        for (index, (feed, (link, taps))) in settings.feeds.iter().zip(opened).enumerate() {
-            let reports = taps.iter().map(Tap::shared_report).collect();
-            joined.feeds.push(FeedBoard {
-                settings: feed.clone(),
-                link: link.report.clone(),
-                taps: reports,
-            });
-            for (ring, (mut tap, &actor)) in
-                taps.into_iter().zip(&placement.feeds[index]).enumerate()
-            {
-                if resumed[index] || !link.is_attached() {
-                    tap.blind_from(run.0);
-                }
-                joined.assignments[actor].taps.push(tap);
-                joined.assignments[actor].places.push((index, ring));
-            }
-            joined.links.push(link);
-        }
-        Ok(joined)
-    }
-}
-
-/// The lock is on the directory itself, so it leaves no file and dies with the process.
-pub(crate) fn lock_dir(key: &str, dir: &Path) -> anyhow::Result<std::fs::File> {
-    fs::create_dir_all(dir)?;
-    let handle: std::fs::File = fs::File::open(dir)?.into();
-    match crate::patiently(|| handle.try_lock()) {
-        Ok(()) => Ok(handle),
-        Err(std::fs::TryLockError::Error(error)) => bail!("cannot lock {}: {error}", dir.display()),
-        Err(_) => bail!(
-            "another recorder is using {}\n  fix: stop it, or give this one its own {key}",
-            dir.display()
-        ),
-    }
-}
-
-impl FeedSummary {
-    fn of(board: &Board, index: usize) -> Self {
-        let taps = board.feeds[index].taps();
-        let counters = || taps.iter().map(|tap| &tap.health.counters);
-        let kept: u64 = counters().map(|it| it.datagrams().saturating_sub(it.writer_drops)).sum();
-        let outcome = match &board.store {
-            Store::Archive(archive) => {
-                let report = crate::lock(&archive.feeds[index].report);
-                format!(
-                    "{kept} datagrams archived, {} published segments, {} evicted",
-                    report.published, report.evicted
-                )
-            }
-            #[cfg(feature = "rows")]
-            Store::Inline(feeds) => format!("{kept} datagrams derived, {}", feeds[index].summary()),
+        let finish = |feed: &RunningFeed| {
+            feed.board.store.stopped(unfinished.is_empty().then_some(asked.wall_ns));
+            FeedSummary::of(&feed.board)
         };
-        Self {
-            spec: board.feeds[index].settings.spec.clone(),
-            capture_drops: counters().map(|it| it.ring_drops + it.socket_drops()).sum(),
-            write_drops: counters().map(|it| it.writer_drops).sum(),
-            drained: taps.iter().map(|tap| tap.drained).sum(),
-            outcome,
-            last_fault: board.store.last_fault(index).map(|(_, what)| what),
-        }
-    }
-}
-
-impl fmt::Display for FeedSummary {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { spec, outcome, capture_drops, write_drops, drained, .. } = self;
-        // No queue stands between capture and the writer; the field is kept for log parsers.
-        write!(
-            f,
-            "feed {spec}: {outcome}, {capture_drops} capture drops, 0 queue drops, {write_drops} write drops, {drained} drained at shutdown"
-        )?;
-        self.last_fault.iter().try_for_each(|fault| write!(f, "; last archive fault: {fault}"))
+        self.feeds.iter().map(finish).collect()
     }
 }

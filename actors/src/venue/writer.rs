@@ -2,26 +2,31 @@
 
 use std::io::{self, BufRead};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use dz_runtime::{Actor, Context, Inbox, Wake};
 use dz_storage::durable;
 use dz_storage::staging::Segment;
 use dz_storage::venue::{Header, MESSAGE_MAX, PartWriter, Record};
 use dz_wire::{Cause, Loss};
 
 use super::intake::Stamped;
-use crate::archive::{Archive, FeedArchive};
+use crate::archive::{Archive, FeedRun, FeedStore};
 
 /// What a power cut can cost.
 const SYNC_EVERY: Duration = Duration::from_secs(1);
+const TURN: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Counts {
     pub received: AtomicU64,
     pub lost: AtomicU64,
+    /// The weight of the reads that wait for the writer.
+    pub backlog: AtomicUsize,
+    pub read_failed: AtomicBool,
 }
 
 struct Open {
@@ -37,6 +42,9 @@ struct Open {
 
 pub(super) struct Writer {
     archive: Arc<Archive>,
+    feed: Arc<FeedStore>,
+    run: Arc<FeedRun>,
+    reads: Inbox<Stamped>,
     header: Header,
     counts: Arc<Counts>,
     open: Option<Open>,
@@ -48,17 +56,45 @@ pub(super) struct Writer {
     latest_ns: u64,
 }
 
+impl Actor for Writer {
+    /// The reader is stopped first, so the mailbox then holds all that there is.
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        let mut settled = Instant::now();
+        loop {
+            context.fault_point();
+            match context.next(&self.reads, TURN).await {
+                Wake::Message(read) => {
+                    self.counts.backlog.fetch_sub(read.weight(), Relaxed);
+                    self.take(&read);
+                }
+                Wake::Timeout => {}
+                Wake::Stop => {
+                    self.finish();
+                    return Ok(());
+                }
+            }
+            if self.reads.is_empty() || settled.elapsed() >= TURN {
+                self.settle();
+                settled = Instant::now();
+            }
+        }
+    }
+}
+
 impl Writer {
-    pub fn new(archive: Arc<Archive>, header: Header, counts: Arc<Counts>) -> Self {
-        let (open, partial, owed, latest_ns) = Default::default();
-        Self { archive, header, counts, open, partial, owed, retry_at: Instant::now(), latest_ns }
+    pub fn new(
+        archive: Arc<Archive>,
+        feed: Arc<FeedStore>,
+        run: Arc<FeedRun>,
+        header: Header,
+        counts: Arc<Counts>,
+        reads: Inbox<Stamped>,
+    ) -> Self {
+        let ((open, partial, owed, latest_ns), retry_at) = (Default::default(), Instant::now());
+        Self { archive, feed, run, reads, header, counts, open, partial, owed, retry_at, latest_ns }
     }
 
-    fn feed(&self) -> &FeedArchive {
-        &self.archive.feeds[0]
-    }
-
-    pub fn take(&mut self, Stamped { recv_ns, bytes }: &Stamped) {
+    fn take(&mut self, Stamped { recv_ns, bytes }: &Stamped) {
         let (mut partial, mut rest) = (std::mem::take(&mut self.partial), &bytes[..]);
         // The last line needs no line break.
         if bytes.is_empty() && !partial.is_empty() {
@@ -95,7 +131,7 @@ impl Writer {
         if self.open.is_none() && Instant::now() >= self.retry_at {
             self.open = self.create().map_err(|error| self.failed(&error)).ok();
         }
-        let limit = self.feed().cuts.size_limit.load(Relaxed);
+        let limit = self.run.cuts.size_limit.load(Relaxed);
         let Some(open) = &mut self.open else { return self.lose(1, recv_ns) };
         open.taken.1 += 1;
         match open.part.message(Record { connection: 0, recv_ns, bytes }) {
@@ -106,20 +142,19 @@ impl Writer {
     }
 
     fn create(&mut self) -> io::Result<Open> {
-        let (feed, now) = (self.feed(), Instant::now());
-        let seq = feed.cuts.newest();
-        let path = feed.dirs.part_path(Segment { run: self.archive.run, seq }, 0, 1);
+        let (seq, now) = (self.run.cuts.newest(), Instant::now());
+        let path = self.feed.dirs.part_path(Segment { run: self.run.id, seq }, 0, 1);
         let part = PartWriter::create(&path, &self.header, self.owed.as_slice())?;
-        feed.cuts.mark_used(seq);
+        self.run.cuts.mark_used(seq);
         let (taken, declares) = ((self.latest_ns, 0), self.owed.take());
         Ok(Open { part, seq, opened: now, synced: (now, 0), taken, declares })
     }
 
     /// Call when nothing waits, and ten times a second at least.
-    pub fn settle(&mut self) {
-        let (newest, now) = (self.feed().cuts.newest(), Instant::now());
+    fn settle(&mut self) {
+        let (newest, now) = (self.run.cuts.newest(), Instant::now());
         let Some(open) = &mut self.open else { return };
-        if open.seq != newest || now - open.opened >= self.archive.settings.rotate_interval {
+        if open.seq != newest || now - open.opened >= self.archive.limits.rotate_interval() {
             return self.close();
         }
         let outcome = if now - open.synced.0 >= SYNC_EVERY && open.synced.1 != open.taken.1 {
@@ -134,7 +169,7 @@ impl Writer {
     }
 
     /// A line that was cut off is not a message.
-    pub fn finish(&mut self) {
+    fn finish(&mut self) {
         self.close();
         if !std::mem::take(&mut self.partial).is_empty() {
             tracing::warn!("stopped in the middle of a line, which is not kept");
@@ -153,11 +188,10 @@ impl Writer {
         else {
             return;
         };
-        let (archive, unwritten) = (self.archive.clone(), part.unflushed());
-        let FeedArchive { cuts, dirs, .. } = &archive.feeds[0];
+        let unwritten = part.unflushed();
         if let Err(error) = outcome {
             self.failed(&error);
-            let path = dirs.part_path(Segment { run: archive.run, seq }, 0, 1);
+            let path = self.feed.dirs.part_path(Segment { run: self.run.id, seq }, 0, 1);
             // It will give no object, so the next one declares what it would have.
             let is_withdrawn = unwritten == taken && durable::remove(&path).is_ok();
             self.owed = declares.filter(|_| is_withdrawn);
@@ -166,9 +200,9 @@ impl Writer {
                 return;
             }
         }
-        cuts.cut(seq, self.latest_ns);
-        cuts.rings[0].closed_below.store(seq + 1, Release);
-        archive.to_rotator.mailbox.hint(());
+        self.run.cuts.cut(seq, self.latest_ns);
+        self.run.cuts.rings[0].closed_below.store(seq + 1, Release);
+        self.archive.wake_rotator();
     }
 
     fn failed(&mut self, error: &io::Error) {

@@ -3,14 +3,15 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
-use dz_actors::{CaptureMode, Placement, Recorder, Settings, preflight, ring_bytes};
+use anyhow::{Context, anyhow, bail};
+use dz_actors::{CaptureMode, Placement, Recorder, Reloaded, Settings, preflight, ring_bytes};
 use dz_storage::pcapng::SNAP_LEN;
 
 use crate::config::recorder::RecorderConfig;
-use crate::config::{Document, Interval};
+use crate::config::{Document, Interval, read_text};
 use crate::logging::{self, LIFECYCLE};
 use crate::notify::Manager;
 use crate::signals::{Request, Signals};
@@ -34,34 +35,30 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let (file, config) = RecorderConfig::read(self.config.as_deref().expect("required"))?;
-        let mut settings = config.settings()?;
-        let mode = self.mode(&file, &config, &settings)?;
-        settings.admin.token = config.token(&file)?;
-        preflight::check(&settings).map_err(|problem| match problem.key.as_str() {
-            "" => anyhow!(problem.message),
-            key => file.refuse(key, problem.message),
-        })?;
-        let summary = summary(&config, &settings, &mode)?;
+        // Before the file is read, so that a reload that comes early does not end the process.
+        let signals =
+            (!self.check).then(|| Signals::with_hangup_as(Request::Reload)).transpose()?;
+        let loaded @ Loaded { config, settings, mode, .. } = &self.load()?;
+        let summary = summary(config, settings, mode)?;
         logging::start("dz-recorder", config.log.unwrap_or_default())?;
-        preflight::warnings(&settings)
+        preflight::warnings(settings)
             .iter()
             .for_each(|it| tracing::warn!(target: LIFECYCLE, "{it}"));
-        if self.check {
+        let Some(signals) = signals else {
             let (answer, mut out) = (mode.check()?, crate::text::stdout());
             summary.iter().chain(&answer).try_for_each(|line| writeln!(out, "{}", plain(line)))?;
             writeln!(out, "configuration is valid")?;
             out.flush()?;
             return Ok(ExitCode::SUCCESS);
-        }
+        };
 
-        let signals = Signals::listen()?;
         tracing::info!(target: LIFECYCLE, "dz-recorder {} ({})", crate::VERSION, crate::COMMIT);
         summary.iter().for_each(|line| tracing::info!(target: LIFECYCLE, "{line}"));
-        let mut recorder = mode.start(&settings)?;
+        let mut recorder = mode.start(settings)?;
+        let askers = serve_reloads(&recorder, &signals);
         tracing::info!(target: LIFECYCLE, "metrics on http://{}/metrics", recorder.metrics_addr());
         for feed in &settings.feeds {
-            let staging = mode.dir(&settings).join(&feed.spec);
+            let staging = mode.dir(settings).join(&feed.spec);
             tracing::info!(target: LIFECYCLE, "feed {} recording to {}", feed.spec, staging.display());
         }
         let (manager, started) = (Manager::ready(), Instant::now());
@@ -71,6 +68,15 @@ impl Args {
             match signals.within(left.min(manager.period)) {
                 Some(Request::Stop) => break,
                 Some(Request::Rotate) => recorder.rotate(),
+                Some(Request::Reload) => {
+                    // First, so that each is answered from a file read after it asked.
+                    let askers = Vec::from_iter(askers.try_iter());
+                    let outcome =
+                        self.reload(loaded, &mut recorder).map_err(|it| format!("{it:#}"));
+                    recorder.report_reload(outcome.is_ok());
+                    log_reload(&outcome);
+                    askers.iter().for_each(|asker| drop(asker.send(outcome.clone())));
+                }
                 None => {}
             }
             if recorder.has_turned() {
@@ -78,8 +84,52 @@ impl Args {
             }
         }
         manager.stopping();
+        drop(askers);
         recorder.stop().iter().for_each(|feed| tracing::info!(target: LIFECYCLE, "{feed}"));
         Ok(ExitCode::SUCCESS)
+    }
+
+    /// Reads the files, and checks them and the host.
+    fn load(&self) -> anyhow::Result<Loaded> {
+        let (file, config) = RecorderConfig::read(self.config.as_deref().expect("required"))?;
+        let mut settings = config.settings()?;
+        let mode = self.mode(&file, &config, &settings)?;
+        settings.admin.token = config.token(&file)?;
+        preflight::check(&settings).map_err(|problem| match problem.key.as_str() {
+            "" => anyhow!(problem.message),
+            key => file.refuse(key, problem.message),
+        })?;
+        let inline_text = self.inline_config.as_deref().map(read_text).transpose()?;
+        Ok(Loaded { file, config, settings, mode, inline_text })
+    }
+
+    /// A file that is refused changes nothing.
+    fn reload(&self, first: &Loaded, recorder: &mut Recorder) -> anyhow::Result<Reloaded> {
+        let accept = || {
+            let new = self.load()?;
+            let logs_alike =
+                new.config.log.unwrap_or_default() == first.config.log.unwrap_or_default();
+            if let Some(key) =
+                recorder.needs_restart(&new.settings).or((!logs_alike).then_some("log"))
+            {
+                return Err(new.file.refuse(
+                    key,
+                    "has changed, which takes a restart; change it back, or restart",
+                ));
+            }
+            if let Some(path) =
+                self.inline_config.as_ref().filter(|_| new.inline_text != first.inline_text)
+            {
+                bail!("{} has changed, which takes a restart", path.display());
+            }
+            Ok(new.settings)
+        };
+        let settings =
+            accept().context("the reload is refused, and the old configuration stays")?;
+        preflight::warnings(&settings)
+            .iter()
+            .for_each(|it| tracing::warn!(target: LIFECYCLE, "{it}"));
+        recorder.reload(&settings).context("the reload is incomplete")
     }
 
     /// The two files alone choose the mode: no flag and no default does.
@@ -106,6 +156,37 @@ impl Args {
             )),
             (None, Some(path)) => Mode::inline(path, settings),
         }
+    }
+}
+
+struct Loaded {
+    file: Document,
+    config: RecorderConfig,
+    settings: Settings,
+    mode: Mode,
+    inline_text: Option<String>,
+}
+
+type ReloadOutcome = Result<Reloaded, String>;
+
+/// Makes `POST /reload` act as SIGHUP does. Returns where each request waits for its answer.
+fn serve_reloads(recorder: &Recorder, signals: &Signals) -> Receiver<Sender<ReloadOutcome>> {
+    let ((ask, askers), wake) = (mpsc::channel(), signals.sender());
+    recorder.serve_reloads(move || {
+        let (asker, answer) = mpsc::channel();
+        let _ = (ask.send(asker).is_ok(), wake.send(Request::Reload));
+        answer.recv().unwrap_or_else(|_| Err("the recorder is stopping".into()))
+    });
+    askers
+}
+
+fn log_reload(outcome: &ReloadOutcome) {
+    match outcome {
+        Ok(done) => {
+            done.summaries.iter().for_each(|feed| tracing::info!(target: LIFECYCLE, "{feed}"));
+            tracing::info!(target: LIFECYCLE, "reloaded: {done}");
+        }
+        Err(why) => tracing::error!(target: LIFECYCLE, "{why}"),
     }
 }
 
@@ -245,7 +326,7 @@ fn summary(
     let Placement { capture_cpus, archive_cpus, .. } = &placement;
     lines.push(format!(
         "placement capture cpus={capture_cpus:?} archive cpus={archive_cpus:?} compressors={}",
-        placement.compressors()
+        placement.compressor_cpus().len()
     ));
     for (index, feed) in feeds.iter().enumerate() {
         let watched = preflight::watched_devices(feed, capture.mode);

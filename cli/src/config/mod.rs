@@ -13,6 +13,6 @@ mod protocol;
 pub mod recorder;
 mod units;
 
-pub use document::Document;
+pub use document::{Document, read_text};
 pub use protocol::read_protocol;
 pub use units::{Interval, Size};

@@ -166,9 +166,7 @@ fn a_slow_feed_outlasts_a_pause_of_the_reader() {
 
 #[test]
 fn each_signal_to_stop_drains_what_just_arrived() {
-    for (mode, signal) in
-        [(MODES[0], Signal::SIGTERM), (MODES[1], Signal::SIGINT), (MODES[0], Signal::SIGHUP)]
-    {
+    for (mode, signal) in [(MODES[0], Signal::SIGTERM), (MODES[1], Signal::SIGINT)] {
         let Some(rig) = Rig::new() else { return };
         let (recorder, mut sent) =
             (rig.record(&config(&feed(0, "sub0"), mode, "")), Numbered::to(0, 40));

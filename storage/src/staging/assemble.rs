@@ -1,14 +1,19 @@
-//! Merges a segment's parts into its object, declaring whatever they lack.
+//! Makes a segment's object from its files, declaring whatever they lack: first what a torn frame
+//! holds, and then what the parts have beyond that.
 
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 
-use dz_wire::{Cause, Loss, Note, SpanKey};
+use dz_wire::{Loss, Note};
 use fs_err as fs;
 
-use super::part::{Coverage, Next, PartReader};
+use super::growing::{complete_until_ns, reached_by};
+use super::merge::{Merge, Next, Opening, Part, common_coverage};
+use super::part::Packets;
+use super::part_reader::{PartReader, blind_from};
 use super::{FeedDirs, Pending};
-use crate::{Manifest, ObjectWriter, compressor, durable};
+use crate::pcapng::{Order, PacketView};
+use crate::{Manifest, compressor, durable};
 
 /// Returns the manifest without its digest, or `None` if no part has a readable header.
 pub(super) fn assemble(
@@ -17,134 +22,173 @@ pub(super) fn assemble(
     object: &Path,
     level: i32,
 ) -> io::Result<Option<Manifest>> {
-    // An object says up front whether it was recovered, which is known only at the end. Damage
-    // is rare, so it costs a second pass rather than every segment a survey.
-    let mut salvage = None;
+    let (segment, frame_path) = (pending.segment, dirs.frame_path(pending.segment));
+    // When salvaging: the time up to which no ring lacks anything. An object says up front whether
+    // it was recovered. Damage is rare, so it costs a second pass rather than every segment a survey.
+    let mut floor_ns = pending.files.contains(&frame_path).then_some(0);
     loop {
-        let mut merge = Merge::open(dirs, pending, salvage)?;
-        let mut parts = merge.parts.iter().flatten();
-        let Some(header) = parts.find_map(|part| part.header.clone()) else { return Ok(None) };
-        let chain = dirs.chain(pending.segment, salvage.is_some());
-        let out = compressor(fs::File::create(object)?, level)?;
-        let mut writer = ObjectWriter::new(out, header, chain)?;
-        merge.run(&mut writer)?;
-        if salvage.is_none() && merge.is_damaged() {
-            salvage = merge.parts.iter().flatten().map(|part| part.floor_ns).max();
+        let open = |ring| StoredPart::open(dirs, pending, ring, floor_ns);
+        let mut parts = (0..pending.rings).map(open).collect::<io::Result<Vec<_>>>()?;
+        let header = readers(&parts).find_map(|part| part.header.clone());
+        let Some(header) = header else { return Ok(None) };
+        let mut opening = Opening::of(segment, dirs.chain_end());
+        opening.chain.recovered = floor_ns.is_some();
+        let mut merge = Merge::new(compressor(fs::File::create(object)?, level)?, header, opening)?;
+        if let Some(frame) = durable::if_present(PartReader::open_frame(&frame_path, segment))? {
+            copy_frame(frame, &mut parts, &mut merge)?;
+        }
+        merge.run(&mut parts, u64::MAX)?;
+        if floor_ns.is_none() && parts.iter().any(StoredPart::is_damaged) {
+            floor_ns = readers(&parts).map(|part| part.floor_ns).max();
             continue;
         }
-        let (out, manifest) = writer.finish()?;
+
+        // A part that ended early is blind for as long as any other goes on.
+        let (latest_ns, mut ended_early) = (merge.latest_ns, None);
+        for StoredPart { ring, .. } in parts.iter().filter(|part| part.has_ended_early) {
+            let loss = Loss::blind(merge.blind_since_ns[ring], latest_ns);
+            merge.note(Note::Loss { ring: *ring, loss })?;
+            ended_early = Some(latest_ns);
+        }
+        let stated = Vec::from_iter(readers(&parts).filter_map(|part| part.coverage));
+        merge.writer.coverage = common_coverage(&stated, ended_early);
+        let (out, manifest) = merge.writer.finish()?;
         out.finish()?.sync_all()?;
         return Ok(Some(manifest));
     }
 }
 
-struct Merge {
-    /// By ring; `None` where the file never appeared.
-    parts: Vec<Option<PartReader>>,
-    /// When salvaging: the time up to which no ring lacks anything.
-    salvage_floor_ns: Option<u64>,
-    /// By ring: since when it has been declared blind, having ended early.
-    blind_since: Vec<Option<u64>>,
-    /// The run's start, and the end of the previous run.
-    downtime: Option<(u64, u64)>,
-    run_start_ns: u64,
+fn readers(parts: &[StoredPart]) -> impl Iterator<Item = &PartReader> {
+    parts.iter().filter_map(|part| part.reader.as_ref())
 }
 
-impl Merge {
-    fn open(dirs: &FeedDirs, pending: &Pending, salvage_floor_ns: Option<u64>) -> io::Result<Self> {
+/// Copies all that `frame` holds, and moves each part past what it repeats of that.
+fn copy_frame(
+    mut frame: PartReader,
+    parts: &mut [StoredPart],
+    merge: &mut Merge<impl Write>,
+) -> io::Result<()> {
+    let mut reached_ns = 0;
+    loop {
+        let (next, block) = frame.peek_stored()?;
+        let mut has_spill = false;
+        for reader in parts.iter_mut().filter_map(|part| part.reader.as_mut()) {
+            let (spilled, spilled_block) = reader.peek_stored()?;
+            has_spill |= spilled.at_ns().is_some();
+            let is_repeat = match (next, spilled) {
+                (Next::Packet { .. }, Next::Packet { .. }) => is_same_packet(block, spilled_block),
+                (Next::Note(note), Next::Note(spilled)) => {
+                    note == merge.opening.with_downtime(spilled)
+                }
+                _ => false,
+            };
+            if is_repeat {
+                reader.skip_stored();
+                break;
+            }
+        }
+        match next {
+            // One at a time only while there is something to compare with.
+            Next::Packet { recv_ns } if has_spill => {
+                merge.packets(Packets { blocks: block, latest_ns: recv_ns })?;
+                frame.skip_stored();
+                reached_ns = recv_ns;
+            }
+            Next::Packet { .. } => {
+                let packets = frame.take_packets(u64::MAX);
+                reached_ns = packets.latest_ns;
+                merge.packets(packets)?;
+            }
+            Next::Note(note) => {
+                frame.skip_stored();
+                reached_ns = reached_ns.max(reached_by(&note));
+                merge.note(note)?;
+            }
+            Next::Later { .. } | Next::End => break,
+        }
+    }
+    let until_ns = complete_until_ns(reached_ns, parts.len());
+    parts.iter_mut().for_each(|part| part.carry_on_from(until_ns));
+    Ok(())
+}
+
+/// The object's copy may have gained a count of drops.
+fn is_same_packet(a: &[u8], b: &[u8]) -> bool {
+    let [a, b] = [a, b].map(|it| PacketView::new(it, Order::Little).map(|it| (it.stamp, it.data)));
+    a == b
+}
+
+/// A ring's file, which is declared blind from where it ends early.
+struct StoredPart {
+    ring: u16,
+    /// `None` if the file never appeared.
+    reader: Option<PartReader>,
+    /// Set when salvaging. Nothing is missing before it.
+    floor_ns: Option<u64>,
+    run_start_ns: u64,
+    /// The note that says so has been taken.
+    has_ended_early: bool,
+}
+
+impl StoredPart {
+    fn open(
+        dirs: &FeedDirs,
+        pending: &Pending,
+        ring: u16,
+        floor_ns: Option<u64>,
+    ) -> io::Result<Self> {
         let Pending { segment, rings, .. } = *pending;
-        let open = |ring| {
-            let path = dirs.part_path(segment, ring, rings);
-            let mut part = durable::if_present(PartReader::open(&path, segment.run, ring))?;
-            part.as_mut().map(PartReader::peek).transpose()?;
-            Ok(part)
-        };
-        let previous_run = dirs.chain_end().filter(|_| segment.seq == 0);
-        Ok(Self {
-            parts: (0..rings).map(open).collect::<io::Result<_>>()?,
-            salvage_floor_ns,
-            blind_since: vec![None; rings.into()],
-            downtime: previous_run.map(|end| (segment.run.0, end.until_ns)),
-            run_start_ns: segment.run.0,
-        })
+        let path = dirs.part_path(segment, ring, rings);
+        let mut reader = durable::if_present(PartReader::open(&path, segment, ring))?;
+        reader.as_mut().map(PartReader::peek).transpose()?;
+        Ok(Self { ring, reader, floor_ns, run_start_ns: segment.run.0, has_ended_early: false })
     }
 
     fn is_damaged(&self) -> bool {
-        self.parts.iter().any(|part| part.as_ref().is_none_or(|part| part.had_hole || !part.closed))
+        self.reader.as_ref().is_none_or(|reader| reader.had_hole || !reader.closed)
     }
 
-    fn head(&mut self, ring: usize) -> io::Result<Next> {
-        let part = &mut self.parts[ring];
-        let next = part.as_mut().map_or(Ok(Next::End), PartReader::peek)?;
-        let unfinished = part.as_ref().is_none_or(|part| !part.closed);
-        Ok(match (next, self.salvage_floor_ns, self.blind_since[ring]) {
-            (Next::End, Some(floor_ns), None) if unfinished => {
-                let latest_ns = part.as_ref().and_then(|part| part.latest_ns);
-                let at_ns = latest_ns.unwrap_or(self.run_start_ns).max(floor_ns);
-                let key = SpanKey { ring: ring as u16, cause: Cause::Blind, role: None };
-                Next::Note(Note::Opens { key, at_ns })
-            }
-            _ => next,
+    /// The frame has all of the ring's traffic up to `until_ns`.
+    fn carry_on_from(&mut self, until_ns: u64) {
+        self.floor_ns = self.floor_ns.max(Some(until_ns));
+        if let Some(reader) = &mut self.reader {
+            reader.latest_ns = Some(reader.whole_until_ns().max(until_ns));
+        }
+    }
+
+    /// When the blindness begins that the part's early end has yet to declare.
+    fn ends_early_at_ns(&self) -> Option<u64> {
+        let is_closed = self.reader.as_ref().is_some_and(|reader| reader.closed);
+        let floor_ns = self.floor_ns.filter(|_| !is_closed && !self.has_ended_early)?;
+        Some(
+            self.reader
+                .as_ref()
+                .map_or(self.run_start_ns, PartReader::whole_until_ns)
+                .max(floor_ns),
+        )
+    }
+
+    fn peek_file(&mut self) -> io::Result<Next> {
+        self.reader.as_mut().map_or(Ok(Next::End), PartReader::peek)
+    }
+}
+
+impl Part for StoredPart {
+    fn peek(&mut self) -> io::Result<Next> {
+        Ok(match (self.peek_file()?, self.ends_early_at_ns()) {
+            (Next::End, Some(at_ns)) => Next::Note(blind_from(self.ring, at_ns)),
+            (next, _) => next,
         })
     }
 
-    /// Takes from whichever part is earliest, so each ring keeps its own order.
-    fn run(&mut self, writer: &mut ObjectWriter<impl io::Write>) -> io::Result<()> {
-        let mut latest_ns = 0;
-        loop {
-            let (mut earliest, mut runner_up_ns) = (None::<(u64, usize, Next)>, u64::MAX);
-            for ring in 0..self.parts.len() {
-                let next = self.head(ring)?;
-                let Some(at_ns) = next.at_ns() else { continue };
-                if earliest.is_none_or(|(best_ns, ..)| at_ns < best_ns) {
-                    let beaten = earliest.replace((at_ns, ring, next));
-                    runner_up_ns = beaten.map_or(runner_up_ns, |(beaten_ns, ..)| beaten_ns);
-                } else {
-                    runner_up_ns = runner_up_ns.min(at_ns);
-                }
-            }
-            let Some((at_ns, ring, next)) = earliest else { break };
-            latest_ns = latest_ns.max(at_ns);
-            let part = self.parts[ring].as_mut();
-            let Next::Note(note) = next else {
-                let part = part.expect("only a file has packets");
-                writer.packet_blocks(part.take_packets(runner_up_ns))?;
-                latest_ns = latest_ns.max(part.latest_ns.unwrap_or(0));
-                continue;
-            };
-            match part.map(|part| part.peek().map(|next| (next, part))).transpose()? {
-                Some((Next::Note(_), part)) => part.take_note(),
-                _ => self.blind_since[ring] = Some(at_ns),
-            }
-            writer.note(&self.with_downtime(note))?;
+    fn take_note(&mut self) {
+        match (self.peek_file(), &mut self.reader) {
+            (Ok(Next::Note(_)), Some(reader)) => reader.take_note(),
+            _ => self.has_ended_early = true,
         }
-        for (ring, since) in (0..).zip(&self.blind_since) {
-            let loss = since.map(|from_ns| Loss::blind(from_ns, latest_ns));
-            loss.map(|loss| writer.note(&self.with_downtime(Note::Loss { ring, loss })))
-                .transpose()?;
-        }
-        writer.coverage = self.coverage(latest_ns);
-        Ok(())
     }
 
-    /// The time that all rings cover. One that ended early is declared blind up to `latest_ns`.
-    fn coverage(&self, latest_ns: u64) -> Option<Coverage> {
-        let stated = || self.parts.iter().flatten().filter_map(|part| part.coverage);
-        let ended_early = self.blind_since.iter().any(Option::is_some);
-        let to_ns = if ended_early { latest_ns } else { stated().map(|it| it.to_ns).min()? };
-        let from_ns = stated().map(|it| it.from_ns).max()?;
-        Some(Coverage { from_ns: from_ns.min(to_ns), to_ns })
-    }
-
-    /// Capture knows only when its run started. The blindness began when the last one ended.
-    fn with_downtime(&self, note: Note) -> Note {
-        match (note, self.downtime) {
-            (Note::Loss { ring, loss }, Some((start_ns, until_ns)))
-                if loss.cause == Cause::Blind && loss.from_ns == start_ns =>
-            {
-                Note::Loss { ring, loss: Loss::blind(until_ns.min(start_ns), loss.to_ns) }
-            }
-            _ => note,
-        }
+    fn take_packets(&mut self, until_ns: u64) -> Packets<'_> {
+        self.reader.as_mut().expect("only a file has packets").take_packets(until_ns)
     }
 }

@@ -13,6 +13,7 @@ use super::{RunId, Segment};
 use crate::{Kind, Stem, durable};
 
 pub(super) const OBJECT: &str = "object";
+pub(super) const FRAME: &str = "frame";
 pub(super) const DRAFT: &str = "draft";
 pub(super) const READY: &str = "ready";
 pub(super) const TEMPORARY: &str = "tmp";
@@ -55,6 +56,7 @@ pub struct Listing {
     pub leftovers: Vec<Leftover>,
     /// Half-built files of the original recorder's.
     pub litter: Vec<PathBuf>,
+    pub has_chain_end: bool,
 }
 
 impl Listing {
@@ -72,6 +74,7 @@ impl Listing {
         for entry in fs::read_dir(staging)? {
             let entry = entry?;
             let Ok(name) = entry.file_name().into_string() else { continue };
+            listing.has_chain_end |= name == super::CHAIN_END;
             let ours = parse_work_name(&name);
             if only.is_some() && ours.map(|(segment, ..)| segment) != only {
                 continue;
@@ -112,7 +115,7 @@ fn parse_work_name(name: &str) -> Option<(Segment, Stage, u16)> {
     let (seq, run, rest) = (pieces.next()?.parse().ok()?, pieces.next()?, pieces.next()?);
     let run = RunId::parse(run)?;
     let (stage, rings) = match (name.starts_with('.'), rest) {
-        (true, OBJECT | TEMPORARY) => (Stage::Captured, 0),
+        (true, OBJECT | FRAME | TEMPORARY) => (Stage::Captured, 0),
         (true, DRAFT) => (Stage::Compressed, 0),
         (true, READY) => (Stage::Hashed, 0),
         (true, _) => return None,

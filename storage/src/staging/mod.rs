@@ -5,9 +5,12 @@
 
 mod assemble;
 pub mod budget;
+mod growing;
 mod holds;
 mod listing;
+mod merge;
 pub mod part;
+mod part_reader;
 
 use std::fmt;
 use std::io;
@@ -19,8 +22,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::manifest::Describes;
 use crate::{Kind, Manifest, Stem, durable, venue};
+pub use growing::{Advance, GrowingObject};
 pub use holds::{Hold, Holds};
 pub use listing::{Completed, Leftover, Listing, Pending, Stage};
+pub use merge::Opening;
 
 /// Names a run of the recorder: its start in Unix nanoseconds, raised if need be above the
 /// runs that came before.
@@ -66,6 +71,13 @@ pub struct ChainEnd {
     pub until_ns: u64,
 }
 
+impl ChainEnd {
+    fn after(manifest: &impl Describes) -> Self {
+        let (stem, id, _) = manifest.place();
+        Self { last: Some(id), until_ns: stem.end_ns }
+    }
+}
+
 const CHAIN_END: &str = ".chain-end";
 
 /// One feed's two directories.
@@ -80,9 +92,16 @@ pub struct FeedDirs {
 #[derive(Clone, Debug)]
 pub struct Published {
     pub name: String,
+    pub chain_end: ChainEnd,
     /// Datagrams or messages, with the word for them.
     pub holds: (u64, &'static str),
     pub recovered: bool,
+}
+
+impl Published {
+    fn of(manifest: &impl Describes, holds: (u64, &'static str), recovered: bool) -> Self {
+        Self { name: manifest.names().0, chain_end: ChainEnd::after(manifest), holds, recovered }
+    }
 }
 
 impl FeedDirs {
@@ -101,21 +120,22 @@ impl FeedDirs {
         self.staging.join(format!("{segment}.{ring}-{rings}.{}", self.part_extension()))
     }
 
+    /// Where the segment's object grows while it is compressed from memory.
+    pub fn frame_path(&self, segment: Segment) -> PathBuf {
+        self.work_path(segment, listing::FRAME)
+    }
+
     fn part_extension(&self) -> &'static str {
         listing::PARTS[self.kind as usize]
     }
 
-    fn is_part(&self, path: &Path) -> bool {
-        path.extension().is_some_and(|it| it == self.part_extension())
+    /// Whether it holds what was captured, before that is a finished object.
+    fn is_source(&self, path: &Path) -> bool {
+        path.extension().is_some_and(|it| it == self.part_extension() || it == listing::FRAME)
     }
 
-    /// A run's first segment follows whatever was published last.
     pub(crate) fn chain(&self, segment: Segment, recovered: bool) -> Chain {
-        let predecessor = match segment.seq.checked_sub(1) {
-            Some(seq) => Some(Segment { seq, ..segment }.id()),
-            None => self.chain_end().and_then(|end| end.last),
-        };
-        Chain { id: segment.id(), predecessor, recovered }
+        Chain { recovered, ..Opening::of(segment, self.chain_end()).chain }
     }
 
     fn work_path(&self, segment: Segment, suffix: &str) -> PathBuf {
@@ -130,6 +150,14 @@ impl FeedDirs {
     pub fn set_chain_end(&self, end: &ChainEnd) -> io::Result<()> {
         let path = self.staging.join(CHAIN_END);
         durable::write_json(&path.with_extension("tmp"), &path, end)
+    }
+
+    /// Writes it only if there is none, so that it never undoes a publication's.
+    pub fn restore_chain_end(&self, end: &ChainEnd) -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::with_prefix_in(CHAIN_END, &self.staging)?;
+        serde_json::to_writer(&mut file, end)?;
+        file.as_file().sync_all()?;
+        file.persist_noclobber(self.staging.join(CHAIN_END)).map(drop).map_err(|it| it.error)
     }
 
     /// Where the chain ends going by the newest object, for a directory with no record of it.
@@ -177,11 +205,15 @@ impl FeedDirs {
         })
     }
 
-    /// Keeps parts that have content but no readable header, under a name that is never published.
-    fn set_aside(&self, pending: &Pending) -> io::Result<()> {
+    /// Keeps what the segment's files hold, under names that are never published. A crash halfway
+    /// leaves it at an earlier stage.
+    pub fn set_aside(&self, pending: &Pending) -> io::Result<()> {
         let Segment { run, seq } = pending.segment;
+        self.remove_commits(pending.segment)?;
         for (nth, path) in (run.0..).zip(&pending.files) {
-            if self.is_part(path) && fs::metadata(path)?.len() > 0 {
+            let is_object = *path == self.work_path(pending.segment, listing::OBJECT);
+            let is_kept = self.is_source(path) || (is_object && pending.stage > Stage::Captured);
+            if is_kept && durable::if_present(fs::metadata(path))?.is_some_and(|it| it.len() > 0) {
                 let name = format!("segment-{seq}.recovered-{nth}.{}", self.part_extension());
                 fs::rename(path, self.staging.join(name))?;
             } else {
@@ -189,6 +221,13 @@ impl FeedDirs {
             }
         }
         Ok(())
+    }
+
+    /// [`Stage::Captured`] to [`Stage::Hashed`], for a [`GrowingObject`] that is finished and synced.
+    pub fn commit_frame(&self, segment: Segment, manifest: &Manifest) -> io::Result<()> {
+        let path = |suffix| self.work_path(segment, suffix);
+        fs::metadata(path(listing::FRAME))?;
+        durable::write_json(&path(listing::TEMPORARY), &path(listing::READY), manifest)
     }
 
     /// [`Stage::Compressed`] to [`Stage::Hashed`], from the bytes that the disk holds.
@@ -202,39 +241,48 @@ impl FeedDirs {
     fn hash_as<M: Describes>(&self, pending: &Pending) -> io::Result<()> {
         let path = |suffix| self.work_path(pending.segment, suffix);
         // The object is durable by now, and a full disk needs the room for what follows.
-        let mut parts = pending.files.iter().filter(|file| self.is_part(file));
-        parts.try_for_each(|part| durable::remove(part).map(drop))?;
+        self.remove_sources(pending)?;
         let mut manifest: M = durable::read_json(&path(listing::DRAFT))?;
         manifest.set_digest(durable::digest(&path(listing::OBJECT))?);
         durable::write_json(&path(listing::TEMPORARY), &path(listing::READY), &manifest)?;
         durable::remove(&path(listing::DRAFT)).map(drop)
     }
 
+    fn remove_sources(&self, pending: &Pending) -> io::Result<()> {
+        let mut sources = pending.files.iter().filter(|file| self.is_source(file));
+        sources.try_for_each(|file| durable::remove(file).map(drop))
+    }
+
+    fn remove_commits(&self, segment: Segment) -> io::Result<()> {
+        durable::remove(&self.work_path(segment, listing::READY))?;
+        durable::remove(&self.work_path(segment, listing::DRAFT)).map(drop)
+    }
+
     /// Publishes a [`Stage::Hashed`] segment: manifest first, as shippers expect.
-    pub fn release(&self, segment: Segment) -> io::Result<Published> {
-        let (name, holds, recovered) = match self.kind {
+    pub fn release(&self, pending: &Pending) -> io::Result<Published> {
+        Ok(match self.kind {
             Kind::Datagrams => {
-                let it = self.publish(segment)?;
-                (it.names().0, (it.datagram_count, "datagrams"), it.recovered)
+                let it = self.publish(pending)?;
+                Published::of(&it, (it.datagram_count, "datagrams"), it.recovered)
             }
             Kind::Upstream => {
-                let it: venue::Manifest = self.publish_as(segment)?;
-                (it.names().0, (it.message_count, "messages"), it.recovered)
+                let it: venue::Manifest = self.publish_as(pending)?;
+                Published::of(&it, (it.message_count, "messages"), it.recovered)
             }
-        };
-        Ok(Published { name, holds, recovered })
+        })
     }
 
     /// [`Self::release`] for a segment of datagrams, with its whole manifest.
-    pub fn publish(&self, segment: Segment) -> io::Result<Manifest> {
-        self.publish_as(segment)
+    pub fn publish(&self, pending: &Pending) -> io::Result<Manifest> {
+        self.publish_as(pending)
     }
 
-    fn publish_as<M: Describes>(&self, segment: Segment) -> io::Result<M> {
-        let path = |suffix| self.work_path(segment, suffix);
+    fn publish_as<M: Describes>(&self, pending: &Pending) -> io::Result<M> {
+        let path = |suffix| self.work_path(pending.segment, suffix);
         let mut manifest: M = durable::read_json(&path(listing::READY))?;
-        let (stem, id, predecessor) = manifest.place();
-        if path(listing::OBJECT).exists() {
+        let (stem, _, predecessor) = manifest.place();
+        let staged = [listing::OBJECT, listing::FRAME].map(path).into_iter().find(|it| it.exists());
+        if let Some(staged) = staged {
             // What came between was evicted or lost before it could be published.
             if let Some(end) = self.chain_end().filter(|end| end.last != predecessor) {
                 manifest.losses_mut().insert(0, Loss::blind(end.until_ns, stem.start_ns));
@@ -243,11 +291,12 @@ impl FeedDirs {
             let (object, placed) = manifest.names();
             let [object, placed] = [object, placed].map(|name| self.completed.join(name));
             durable::write_json(&path(listing::TEMPORARY), &placed, &manifest)?;
-            fs::rename(path(listing::OBJECT), &object)
-                .inspect_err(|_| drop(durable::remove(&placed)))?;
+            fs::rename(staged, &object).inspect_err(|_| drop(durable::remove(&placed)))?;
             durable::sync_dir(&self.completed)?;
         }
-        self.set_chain_end(&ChainEnd { last: Some(id), until_ns: stem.end_ns })?;
+        // Before the commit goes, or they would be taken for a segment to salvage.
+        self.remove_sources(pending)?;
+        self.set_chain_end(&ChainEnd::after(&manifest))?;
         durable::remove(&path(listing::DRAFT))?;
         durable::remove(&path(listing::READY))?;
         Ok(manifest)
@@ -255,9 +304,8 @@ impl FeedDirs {
 
     /// Deletes a segment that was never published. A crash halfway leaves it at an earlier stage.
     pub fn discard(&self, pending: &Pending) -> io::Result<()> {
-        let commits =
-            [listing::READY, listing::DRAFT].map(|suffix| self.work_path(pending.segment, suffix));
-        commits.iter().chain(&pending.files).try_for_each(|path| durable::remove(path).map(drop))
+        self.remove_commits(pending.segment)?;
+        pending.files.iter().try_for_each(|path| durable::remove(path).map(drop))
     }
 
     /// Deletes a published object, then its manifest. False if it was already gone.

@@ -12,8 +12,8 @@ use super::ingress::{Ingress, Nic};
 use crate::capture::device::Device;
 use crate::capture::filter::{self, Encapsulation, FIRST_FEED, OTHER_TRAFFIC, PORTLESS};
 use crate::capture::packet_socket::{
-    FANOUT_IGNORE_OUTGOING, StartsAt, bind_to_device, fan_out, open_packet_socket, set_filter,
-    statistics,
+    FANOUT_IGNORE_OUTGOING, StartsAt, bind_to_device, close_together, join_fanout,
+    open_packet_socket, set_fanout_program, set_filter, start_fanout, statistics,
 };
 use crate::{CaptureMode, FeedSettings};
 
@@ -22,18 +22,13 @@ pub(super) const FEEDS_MAX: usize = 256 - FIRST_FEED;
 /// What a switch sends to any host: LLDP, 802.2 (STP and CDP), LACP, PTP, EAPOL and keepalives.
 const LINK_CONTROL: [c_int; 6] = [0x88CC, libc::ETH_P_802_2, 0x8809, 0x88F7, 0x888E, 0x9000];
 
-/// Packet sockets that are closed together, since each close waits for the kernel.
+/// Packet sockets that are closed together.
 #[derive(Default)]
 pub(super) struct Sockets(Vec<Socket>);
 
 impl Drop for Sockets {
     fn drop(&mut self) {
-        std::thread::scope(|scope| {
-            for socket in self.0.drain(..) {
-                // If there is no thread to be had, it is closed here.
-                let _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(socket));
-            }
-        });
+        close_together(self.0.drain(..));
     }
 }
 
@@ -90,7 +85,9 @@ impl PacketCounts {
             (0..group_len).try_for_each(|_| sockets.add(index, protocol).map(drop))?;
             let group: Vec<_> = sockets.0[sockets.0.len() - group_len..].iter().collect();
             set_filter(group[OTHER_TRAFFIC], filter::reject_all())?;
-            fan_out(&group, FANOUT_IGNORE_OUTGOING, filter::by_feed(around, feeds))?;
+            let fanout = start_fanout(group[0], FANOUT_IGNORE_OUTGOING)?;
+            group[1..].iter().try_for_each(|socket| join_fanout(socket, fanout))?;
+            set_fanout_program(group[0], filter::by_feed(around, feeds))?;
         }
         Ok(Self { sockets, group_len, differences: vec![0; group_len] })
     }

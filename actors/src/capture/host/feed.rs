@@ -11,10 +11,24 @@ use super::outage::Down;
 use crate::capture::host_notes::HostNews;
 use crate::capture::link::{Link, LinkReport, Taps};
 use crate::capture::tap::Event;
-use crate::lock;
+use crate::{FeedSettings, lock};
 
 /// How long the counts are distrusted after they were seen not to fit the traffic.
 const DISTRUST_NS: u64 = 10 * SECOND;
+
+/// A feed, and the ways to its taps.
+#[derive(Clone)]
+pub(crate) struct Watched {
+    pub(super) settings: FeedSettings,
+    taps: Taps,
+    report: Arc<LinkReport>,
+}
+
+impl Watched {
+    pub fn of(link: &Link) -> Self {
+        Self { settings: link.feed.clone(), taps: link.taps.clone(), report: link.report.clone() }
+    }
+}
 
 pub(super) struct FeedWatch {
     spec: String,
@@ -34,8 +48,11 @@ pub(super) struct FeedWatch {
 }
 
 impl FeedWatch {
-    pub fn new(link: &Link) -> Self {
-        let (spec, taps, report) = (link.feed.spec.clone(), link.taps.clone(), link.report.clone());
+    pub fn is_of(&self, feed: &Watched) -> bool {
+        Arc::ptr_eq(&self.report, &feed.report)
+    }
+
+    pub fn new(Watched { settings: FeedSettings { spec, .. }, taps, report }: Watched) -> Self {
         let (unsent, watch, down, is_blind, surplus_ns, joined_by_offload, offload_ns) =
             Default::default();
         Self {

@@ -118,6 +118,11 @@ impl Meters {
         Self { feeds, counted, stack, _link_control, read_ns, damaged_ns: 0, lacking }
     }
 
+    /// The same meters for other feeds, unless they count each feed apart.
+    pub fn for_feeds(self, feeds: usize) -> Option<Self> {
+        self.counted.is_none().then_some(Self { feeds, ..self })
+    }
+
     /// A reading for each feed. `previous` is the ingress as it was at the last.
     pub fn read(
         &mut self,

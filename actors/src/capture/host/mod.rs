@@ -16,18 +16,18 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use dz_runtime::{Context, wall_ns};
+use dz_runtime::{Actor, Context, Inbox, Mailbox, mailbox, wall_ns};
 use dz_wire::Unwatched;
 use enumset::EnumSet;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::device::Device;
-use super::link::Link;
 use super::netlink::Netlink;
 use super::packet_socket::{StartsAt, open_packet_socket};
 use super::sink::Now;
 use crate::{CaptureMode, FeedSettings};
 use feed::FeedWatch;
+pub(crate) use feed::Watched;
 use ingress::{Ingress, Search};
 use meters::{Meters, Turn, When};
 use outage::{Down, Looks};
@@ -44,11 +44,14 @@ pub(crate) struct HostWatch {
     changes: Netlink,
     mode: CaptureMode,
     devices: Vec<DeviceWatch>,
+    /// Each message lists all the feeds to watch from then on.
+    inbox: Inbox<Vec<Watched>>,
     /// `None` before the first reading.
     read_at: Option<Now>,
 }
 
 /// The feeds that share a device.
+#[derive(Default)]
 struct DeviceWatch {
     settings: Vec<FeedSettings>,
     feeds: Vec<FeedWatch>,
@@ -71,41 +74,32 @@ struct Round<'a> {
 
 impl HostWatch {
     /// Nothing is read until [`Self::check`].
-    pub fn new(links: &[&Link], mode: CaptureMode) -> io::Result<Self> {
-        let mut devices = Vec::<DeviceWatch>::new();
-        for link in links {
-            let has_room = |it: &DeviceWatch| {
-                shares_a_device(&it.settings[0], &link.feed) && it.feeds.len() < counting::FEEDS_MAX
-            };
-            let at = devices.iter().position(has_room).unwrap_or_else(|| {
-                let (settings, feeds, ingress, meters, rounds) = Default::default();
-                devices.push(DeviceWatch { settings, feeds, ingress, meters, rounds });
-                devices.len() - 1
-            });
-            devices[at].settings.push(link.feed.clone());
-            devices[at].feeds.push(FeedWatch::new(link));
-        }
-        let (netlink, changes) = (Netlink::new()?, Netlink::watching()?);
-        Ok(Self { netlink, changes, mode, devices, read_at: None })
+    pub fn new(mode: CaptureMode) -> io::Result<(Self, Mailbox<Vec<Watched>>)> {
+        let (netlink, changes, (mailbox, inbox)) =
+            (Netlink::new()?, Netlink::watching()?, mailbox(16));
+        Ok((Self { netlink, changes, mode, devices: Vec::new(), inbox, read_at: None }, mailbox))
     }
 
-    /// The watch as an actor.
-    pub fn run(&mut self, context: &Context) -> anyhow::Result<()> {
-        // A failure may have come between a reading and its declaration.
-        if context.state.restarts() > 0 {
-            self.devices.iter_mut().for_each(|device| device.meters = None);
-        }
-        while !context.stop.is_requested() {
-            context.fault_point();
-            let mut waits = [self.changes.as_fd(), context.stop.as_fd()]
-                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let is_early = poll(&mut waits, READ_EVERY.as_millis() as u16) != Ok(0);
-            self.read(Turn::Regular)?;
-            if is_early {
-                context.stop.sleep(PAUSE);
+    /// Watches these feeds and no others. One that was watched already carries on.
+    pub fn watch(&mut self, feeds: Vec<Watched>) {
+        let mut groups = Vec::<Vec<Watched>>::new();
+        for feed in feeds {
+            let has_room = |it: &&mut Vec<Watched>| {
+                shares_a_device(&it[0].settings, &feed.settings) && it.len() < counting::FEEDS_MAX
+            };
+            match groups.iter_mut().find(has_room) {
+                Some(group) => group.push(feed),
+                None => groups.push(vec![feed]),
             }
         }
-        Ok(self.finish()?)
+        let mut earlier = std::mem::take(&mut self.devices);
+        for group in groups {
+            let same =
+                earlier.iter().position(|it| shares_a_device(&it.settings[0], &group[0].settings));
+            let mut device = same.map(|nth| earlier.remove(nth)).unwrap_or_default();
+            device.watch(group);
+            self.devices.push(device);
+        }
     }
 
     /// Takes a reading if one is due.
@@ -137,6 +131,29 @@ impl HostWatch {
     }
 }
 
+impl Actor for HostWatch {
+    async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
+        // A failure may have come between a reading and its declaration.
+        if context.state.restarts() > 0 {
+            self.devices.iter_mut().for_each(|device| device.meters = None);
+        }
+        while !context.stop.is_requested() {
+            context.fault_point();
+            let mut waits = [self.changes.as_fd(), context.stop.as_fd()]
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let is_early = poll(&mut waits, READ_EVERY.as_millis() as u16) != Ok(0);
+            while let Some(feeds) = self.inbox.try_next() {
+                self.watch(feeds);
+            }
+            self.read(Turn::Regular)?;
+            if is_early {
+                context.sleep(PAUSE).await;
+            }
+        }
+        Ok(self.finish()?)
+    }
+}
+
 /// An unset interface is found by the route to the feed's own group.
 fn shares_a_device(a: &FeedSettings, b: &FeedSettings) -> bool {
     let is_named = a.interface.as_ref().is_some_and(|it| it != "0.0.0.0");
@@ -144,6 +161,22 @@ fn shares_a_device(a: &FeedSettings, b: &FeedSettings) -> bool {
 }
 
 impl DeviceWatch {
+    fn watch(&mut self, feeds: Vec<Watched>) {
+        let is_same = |(old, new): (&FeedWatch, &Watched)| old.is_of(new);
+        if self.feeds.len() == feeds.len() && self.feeds.iter().zip(&feeds).all(is_same) {
+            return;
+        }
+        // Counting by feed starts again, which leaves the others a moment unproved.
+        self.meters = self.meters.take().and_then(|meters| meters.for_feeds(feeds.len()));
+        self.settings = feeds.iter().map(|it| it.settings.clone()).collect();
+        let mut earlier = std::mem::take(&mut self.feeds);
+        for feed in feeds {
+            let known =
+                earlier.iter().position(|it| it.is_of(&feed)).map(|nth| earlier.remove(nth));
+            self.feeds.push(known.unwrap_or_else(|| FeedWatch::new(feed)));
+        }
+    }
+
     fn read(&mut self, round: &Round<'_>) -> io::Result<()> {
         let Round { netlink, mode, at, changes, .. } = *round;
         let previous = self.ingress.as_ref();

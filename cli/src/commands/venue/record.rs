@@ -92,7 +92,7 @@ impl Args {
             match signals.within(Duration::from_millis(50)) {
                 Some(Request::Stop) => break,
                 Some(Request::Rotate) => recorder.rotate(),
-                None => {}
+                Some(Request::Reload) | None => {}
             }
         }
         let Summary { archived, lost, published, evicted, is_finished } = recorder.stop();
