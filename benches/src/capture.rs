@@ -12,67 +12,112 @@ use nix::sys::signal::Signal;
 use crate::Bench;
 use crate::measure::Target::{Cheaper, Within};
 use crate::measure::{compare, median, number_before, row, shell};
-use crate::process::{ARCHIVE, Running, discarding_server, flood, manifests};
+use crate::process::{
+    ARCHIVE, RECORD, RECORDING, Running, configure, discarding_server, flood, manifests,
+};
 use crate::traffic::Kind;
 
 /// Longer than any of the programs holds a packet.
 pub const SETTLE: Duration = Duration::from_millis(1200);
 /// Each has a ring of 64 MiB, as ours does.
 pub const TCPDUMP: &str = "tcpdump -i sub0 -p -Z root -B 65536 --time-stamp-precision nano";
+pub const PIPED: &str = "tcpdump into `zstd -3` and SHA-256";
 const LOSSES: &str = "Traffic | Sent a second | Lost in all runs";
 
 #[derive(Default)]
-struct Cost {
-    to_disk: f64,
+pub struct Cost {
     whole_job: f64,
     /// The same, without start-up and shutdown.
     running: f64,
     /// Stored, for each datagram.
-    bytes: f64,
-    lost: f64,
-    rate: f64,
+    pub bytes: f64,
+    /// Read and written, for each byte stored.
+    pub disk_traffic: f64,
+    pub lost: f64,
+    pub rate: f64,
     peak_mebibytes: f64,
+    /// Of staging, when the traffic ended.
+    pub waiting_mebibytes: f64,
 }
+
+/// Sends the traffic, and returns how many datagrams that was and how many a second.
+pub type Send<'a> = &'a dyn Fn() -> anyhow::Result<(f64, f64)>;
 
 /// `dir` holds the traffic.
 fn ours(dir: &Path, feeds: u8, capture: &str) -> anyhow::Result<Cost> {
-    let mut recorder = Running::recorder(dir, feeds, (&format!("{ARCHIVE}{capture}"), ""))?;
-    let (started, (sent, rate)) = (recorder.cpu_ns()?, flood(dir)?);
-    sleep(SETTLE);
-    let to_disk =
-        recorder.cpu_ns()? - recorder.threads_ns(&["compressor", "hasher", "manifest"])?;
-    recorder.signal(Signal::SIGUSR1)?;
-    shell(dir, "timeout 600 sh -c 'while ls staging/* | grep -q segment; do sleep 0.1; done'")?;
-    let (running, peak_mebibytes) = (recorder.cpu_ns()? - started, recorder.peak_mebibytes()?);
-    let (whole_job, manifests) = (recorder.stop()?.0, manifests(dir));
-    let kept = manifests.iter().map(|it| it.datagram_count).sum::<u64>() as f64;
-    let bytes = manifests.iter().map(|it| it.byte_count).sum::<u64>() as f64;
-    shell(dir, "rm -r staging completed")?;
-    let [to_disk, whole_job, running, bytes] =
-        [to_disk, whole_job, running, bytes].map(|it| it / kept);
-    Ok(Cost { to_disk, whole_job, running, bytes, lost: sent - kept, rate, peak_mebibytes })
+    configure(dir, "sub0", feeds, &format!("{ARCHIVE}{capture}"))?;
+    record(dir, "", &|| flood(dir))
 }
 
-/// `line` writes `peer.pcap`. Only with `compresses` is the whole job done.
-fn peer(dir: &Path, (line, ready): (&str, &str), compresses: bool) -> anyhow::Result<Cost> {
+/// With the configuration in `dir`, and `setup` as in [`Running::pinned_after`].
+pub fn record(dir: &Path, setup: &str, send: Send<'_>) -> anyhow::Result<Cost> {
+    let mut recorder = Running::pinned_after(dir, setup, RECORD, RECORDING)?;
+    let (started, (sent, rate)) = (recorder.cpu_ns()?, send()?);
+    // A file that goes while it is being counted is no failure.
+    let waiting_mebibytes = number_before(&shell(dir, "du -sm staging || true")?.out, "staging")?;
+    sleep(SETTLE);
+    let staged = shell(dir, "find staging -name 'segment-*' -printf '%p '")?.out;
+    recorder.signal(Signal::SIGUSR1)?;
+    shell(
+        dir,
+        &format!(
+            "timeout 600 sh -c 'for it in {staged}; do while [ -e $it ]; do sleep 0.1; done; done'"
+        ),
+    )?;
+    let (running, peak_mebibytes) = (recorder.cpu_ns()? - started, recorder.peak_mebibytes()?);
+    let (disk_bytes, whole_job, manifests) =
+        (recorder.disk_bytes()?, recorder.stop()?.0, manifests(dir));
+    let kept = manifests.iter().map(|it| it.datagram_count).sum::<u64>() as f64;
+    let stored = manifests.iter().map(|it| it.byte_count).sum::<u64>() as f64;
+    shell(dir, "rm -r staging completed")?;
+    let [whole_job, running, bytes] = [whole_job, running, stored].map(|it| it / kept);
+    let (disk_traffic, lost) = (disk_bytes / stored, sent - kept);
+    Ok(Cost {
+        whole_job,
+        running,
+        bytes,
+        disk_traffic,
+        lost,
+        rate,
+        peak_mebibytes,
+        waiting_mebibytes,
+    })
+}
+
+/// tcpdump into `zstd -3`, and from there to the disk and to SHA-256. OpenSSL's uses the CPU's
+/// instructions for it, which coreutils' may not.
+pub fn piped(dir: &Path, setup: &str, send: Send<'_>) -> anyhow::Result<Cost> {
+    shell(dir, "mkfifo pipe")?;
+    let rest = "sh -c 'echo ready; zstd -q3 --single-thread < pipe | tee peer.zst | openssl sha256; sync peer.zst'";
+    let mut rest = Running::pinned_after(dir, setup, rest, "ready")?;
+    let mut tcpdump = Running::pinned(
+        dir,
+        &format!("{TCPDUMP} -w - udp and dst host {GROUP} > pipe"),
+        "listening on",
+    )?;
+    let (sent, rate) = send()?;
+    sleep(2 * SETTLE);
+    let (capture_ns, said) = tcpdump.stop()?;
+    let (kept, cpu_ns) = (number_before(&said, "packets captured")?, capture_ns + rest.wait()?.0);
+    let bytes = dir.join("peer.zst").metadata()?.len() as f64 / kept;
+    shell(dir, "rm pipe peer.zst")?;
+    Ok(Cost { whole_job: cpu_ns / kept, bytes, lost: sent - kept, rate, ..Default::default() })
+}
+
+/// `line` writes `peer.pcap`, which is compressed and hashed afterwards.
+fn peer(dir: &Path, line: &str, ready: &str) -> anyhow::Result<Cost> {
     let mut peer = Running::pinned(dir, line, ready)?;
     sleep(Duration::from_millis(300));
     let (sent, rate) = flood(dir)?;
     sleep(SETTLE);
-    // Ours is on the disk when it is counted, so the peer's must be too.
-    let to_disk = peer.stop()?.0 + shell(dir, "sync peer.pcap")?.cpu_ns;
-    let mut kept = 0.0;
+    let (capture_ns, mut kept) = (peer.stop()?.0, 0.0);
     CaptureFile::open(&dir.join("peer.pcap"))?.drain(&mut |_: &Datagram<'_>| kept += 1.0)?;
-    let mut cost = Cost { to_disk: to_disk / kept, lost: sent - kept, rate, ..Default::default() };
-    if compresses {
-        // OpenSSL's SHA-256 uses the CPU's instructions for it, which coreutils' may not.
-        let rest =
-            "zstd -q3 --single-thread peer.pcap; sync peer.pcap.zst; openssl sha256 peer.pcap.zst";
-        cost.whole_job = cost.to_disk + shell(dir, rest)?.cpu_ns / kept;
-        cost.bytes = dir.join("peer.pcap.zst").metadata()?.len() as f64 / kept;
-    }
+    // Ours is on the disk when it is counted, so the peer's must be too.
+    let rest =
+        "zstd -q3 --single-thread peer.pcap; sync peer.pcap.zst; openssl sha256 peer.pcap.zst";
+    let whole_job = (capture_ns + shell(dir, rest)?.cpu_ns) / kept;
     shell(dir, "rm peer.pcap*")?;
-    Ok(cost)
+    Ok(Cost { whole_job, lost: sent - kept, rate, ..Default::default() })
 }
 
 fn pairs(
@@ -110,33 +155,36 @@ pub fn against_peers(bench: &Bench) -> anyhow::Result<()> {
         let runs = bench.repeat(|| {
             let dir = bench.scratch()?;
             bench.write(kind, &dir.path().join("traffic"), 1)?;
-            let theirs = peers
-                .iter()
-                .map(|(name, line, ready)| peer(dir.path(), (line, ready), *name == "tcpdump"));
-            [ours(dir.path(), 1, "")].into_iter().chain(theirs).collect::<anyhow::Result<Vec<_>>>()
+            let dir = dir.path();
+            let first = [ours(dir, 1, ""), piped(dir, "", &|| flood(dir))];
+            let others = peers.iter().map(|(_, line, ready)| peer(dir, line, ready));
+            first.into_iter().chain(others).collect::<anyhow::Result<Vec<_>>>()
         })?;
-        let mut order: Vec<_> = (1..=peers.len()).collect();
-        order.sort_by_key(|nth| median(&runs, |run| run[*nth].to_disk) as u64);
-        for (rank, nth) in order.into_iter().enumerate() {
-            let target = Cheaper(if rank == 0 { kind.pick([2.5, 2.0]) } else { 0.0 });
-            compare(
-                ["Capture to disk", kind.name(), peers[nth - 1].0, "ns"],
-                &pairs(&runs, (0, nth), |it| it.to_disk),
-                target,
-            );
-        }
-        let names = |work, unit| [work, kind.name(), "tcpdump, `zstd -3`, SHA-256", unit];
+        let names = |work, unit| [work, kind.name(), PIPED, unit];
         compare(
             names("Whole job", "ns"),
             &pairs(&runs, (0, 1), |it| it.whole_job),
-            Cheaper(kind.pick([2.0; 2])),
+            Cheaper(kind.pick([2.5; 2])),
+        );
+        let best =
+            (0..peers.len()).min_by_key(|nth| median(&runs, |run| run[2 + nth].whole_job) as u64);
+        let best = best.expect("there are peers");
+        let name = format!("{} to a file, then the same", peers[best].0);
+        compare(
+            ["Whole job", kind.name(), &name, "ns"],
+            &pairs(&runs, (0, 2 + best), |it| it.whole_job),
+            Cheaper(2.0),
         );
         compare(
             names("Stored size", "B"),
             &pairs(&runs, (0, 1), |it| it.bytes),
             Within(kind.pick([1.15; 2])),
         );
-        notes.push(losses(kind, &runs, ["ours"].into_iter().chain(peers.iter().map(|it| it.0))));
+        notes.push(losses(
+            kind,
+            &runs,
+            ["ours", PIPED].into_iter().chain(peers.iter().map(|it| it.0)),
+        ));
     }
     notes.into_iter().for_each(|it| row(LOSSES, it));
     Ok(())
@@ -176,11 +224,11 @@ pub fn socket_mode(bench: &Bench) -> anyhow::Result<()> {
             let dir = bench.scratch()?;
             bench.write(kind, &dir.path().join("traffic"), 1)?;
             let ours = ours(dir.path(), 1, "[capture]\nmode = \"socket\"")?;
-            Ok(vec![ours, peer(dir.path(), ("dz-peer recvmsg", "ready"), false)?])
+            Ok(vec![ours, peer(dir.path(), "dz-peer recvmsg", "ready")?])
         })?;
         compare(
-            ["Socket mode, to disk", kind.name(), "`recvmsg` loop", "ns"],
-            &pairs(&runs, (0, 1), |it| it.to_disk),
+            ["Socket mode, whole job", kind.name(), "`recvmsg` loop, then the same", "ns"],
+            &pairs(&runs, (0, 1), |it| it.whole_job),
             Cheaper(1.5),
         );
         notes.push(losses(kind, &runs, ["socket mode", "`recvmsg` loop"]));

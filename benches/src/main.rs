@@ -5,8 +5,10 @@ mod hosts;
 mod measure;
 mod offline;
 mod process;
+mod receiving;
 mod scale;
 mod sending;
+mod throttle;
 mod traffic;
 mod tunnel;
 mod venues;
@@ -28,6 +30,12 @@ enum Suite {
     Tunnel,
     /// The highest rate that loses nothing
     Lossless,
+    /// The same on a disk of 125 MiB/s
+    Throttled,
+    /// Bytes read and written for each byte stored, and a burst
+    Disk,
+    /// The kernel's work on the core that receives, by the number of feeds
+    Receiving,
     /// Against tcpreplay
     Replay,
     /// The commands that read objects, against zstd -t
@@ -109,7 +117,10 @@ fn main() -> anyhow::Result<()> {
         Suite::Socket => capture::socket_mode(&bench),
         Suite::Tunnel => tunnel::receiving_core(&bench),
         Suite::Inline => capture::inline(&bench),
-        Suite::Lossless => sending::lossless_rate(&bench),
+        Suite::Lossless => sending::lossless_rate(&bench, sending::Disk::AsItIs),
+        Suite::Throttled => sending::lossless_rate(&bench, sending::Disk::Throttled),
+        Suite::Disk => sending::disk_traffic(&bench),
+        Suite::Receiving => receiving::by_feeds(&bench),
         Suite::Replay => sending::against_tcpreplay(&bench),
         Suite::Offline => offline::against_zstd(&bench),
         Suite::Venues => venues::against_zstd(&bench),

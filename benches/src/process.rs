@@ -20,6 +20,10 @@ pub const NETWORK: &str = "ip link add pub0 type veth peer name sub0; ip link se
 for it in all sub0; do echo 0 > /proc/sys/net/ipv4/conf/$it/rp_filter; done; ip addr add 192.0.2.254/24 dev sub0";
 pub const ARCHIVE: &str = "[archive]\nstaging_dir = \"staging\"\ncompleted_dir = \"completed\"\n";
 
+pub const RECORD: &str = "dz-recorder --config recorder.toml --run-for 10m";
+/// What it says once it is.
+pub const RECORDING: &str = " recording to ";
+
 pub fn first_cpu() -> usize {
     cpus::allowed().map_or(0, |it| it[0])
 }
@@ -79,33 +83,29 @@ impl Running {
     }
 
     pub fn pinned(dir: &Path, line: &str, ready: &str) -> anyhow::Result<Self> {
-        Self::start(dir, &format!("exec taskset -c {} {line}", last_cpu()), ready)
+        Self::pinned_after(dir, "", line, ready)
+    }
+
+    /// `setup` is run first, in the same shell.
+    pub fn pinned_after(dir: &Path, setup: &str, line: &str, ready: &str) -> anyhow::Result<Self> {
+        Self::start(dir, &format!("{setup} exec taskset -c {} {line}", last_cpu()), ready)
     }
 
     pub fn recorder(dir: &Path, feeds: u8, (rest, flags): (&str, &str)) -> anyhow::Result<Self> {
         configure(dir, "sub0", feeds, rest)?;
-        Self::pinned(
-            dir,
-            &format!("dz-recorder --config recorder.toml --run-for 10m {flags}"),
-            " recording to ",
-        )
+        Self::pinned(dir, &format!("{RECORD} {flags}"), RECORDING)
     }
 
-    /// Of the threads whose names start with one of `names`.
-    pub fn threads_ns(&self, names: &[&str]) -> anyhow::Result<f64> {
-        let mut total = 0.0;
-        for task in std::fs::read_dir(format!("/proc/{}/task", self.0.id()))? {
-            let task = task?.path();
-            let read = |file| std::fs::read_to_string(task.join(file)).unwrap_or_default();
-            if names.iter().any(|name| read("comm").starts_with(name)) {
-                total += read("schedstat")
-                    .split(' ')
-                    .next()
-                    .and_then(|it| it.parse().ok())
-                    .unwrap_or(0.0);
-            }
-        }
-        Ok(total)
+    /// Bytes that it has had a disk read or write.
+    pub fn disk_bytes(&self) -> anyhow::Result<f64> {
+        let counters = std::fs::read_to_string(format!("/proc/{}/io", self.0.id()))?;
+        let counter = |name| {
+            let value = counters
+                .lines()
+                .find_map(|line| line.strip_prefix(name)?.trim().parse::<f64>().ok());
+            value.with_context(|| format!("the kernel counts no {name}"))
+        };
+        Ok(counter("read_bytes:")? + counter("write_bytes:")?)
     }
 
     /// Of all its threads so far, those that have ended included.

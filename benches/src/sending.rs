@@ -1,21 +1,19 @@
 //! Rates: how fast `replay` sends, and how fast a recorder keeps up.
 
 use std::path::Path;
-use std::thread::sleep;
-
-use dz_wire::synth::GROUP;
 
 use crate::Bench;
-use crate::capture::{SETTLE, TCPDUMP};
+use crate::capture::{Cost, PIPED, Send, piped, record};
 use crate::measure::Target::{Faster, Within};
-use crate::measure::{compare, number_before, shell};
-use crate::process::{ARCHIVE, Running, first_cpu, flood, last_cpu, manifests, replay};
+use crate::measure::{compare, median, number_before, row, shell};
+use crate::process::{ARCHIVE, configure, first_cpu, flood, last_cpu, replay};
+use crate::throttle::{BYTES_PER_SECOND, Throttle};
 use crate::traffic::Kind;
 
 /// Each halves the logarithm of the range that is left.
 const PROBES: usize = 5;
-/// Segments of 256 MiB that may wait when the traffic ends. More would be a debt, and not a rate.
-const BACKLOG_MAX: f64 = 10.0;
+/// In staging when the traffic ends. More would be a debt, and not a rate.
+const BACKLOG_MEBIBYTES_MAX: f64 = 1024.0;
 
 pub fn against_tcpreplay(bench: &Bench) -> anyhow::Result<()> {
     for kind in bench.kinds() {
@@ -46,71 +44,90 @@ pub fn against_tcpreplay(bench: &Bench) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Returns the stored bytes for each datagram, if none was lost.
-type Probe = fn(&Path, &dyn Fn() -> anyhow::Result<f64>) -> anyhow::Result<Option<f64>>;
+type Recorder = fn(&Path, &str, Send<'_>) -> anyhow::Result<Cost>;
 
-fn ours(dir: &Path, send: &dyn Fn() -> anyhow::Result<f64>) -> anyhow::Result<Option<f64>> {
-    let mut recorder = Running::recorder(dir, 1, (ARCHIVE, ""))?;
-    let sent = send()?;
-    // A file that goes while it is being counted is no failure.
-    let waiting = number_before(&shell(dir, "du -sm staging || true")?.out, "staging")? / 256.0;
-    sleep(SETTLE);
-    recorder.stop()?;
-    let (kept, bytes) = manifests(dir)
-        .iter()
-        .fold((0, 0), |sum, it| (sum.0 + it.datagram_count, sum.1 + it.byte_count));
-    shell(dir, "rm -r staging completed")?;
-    Ok((kept as f64 == sent && waiting <= BACKLOG_MAX).then_some(bytes as f64 / sent))
+/// Sends the traffic in `dir` in a loop.
+fn send_for(dir: &Path, rate: f64, seconds: u64) -> anyhow::Result<(f64, f64)> {
+    replay(
+        dir,
+        first_cpu(),
+        &format!("--interface pub0 --pps {rate:.0} --loop 0 --run-for {seconds}s"),
+    )
 }
 
-fn piped(dir: &Path, send: &dyn Fn() -> anyhow::Result<f64>) -> anyhow::Result<Option<f64>> {
-    shell(dir, "mkfifo pipe")?;
-    let mut zstd = Running::pinned(
-        dir,
-        "sh -c 'echo ready; exec zstd -q3 --single-thread < pipe > peer.zst'",
-        "ready",
-    )?;
-    let mut tcpdump = Running::pinned(
-        dir,
-        &format!("{TCPDUMP} -w - udp and dst host {GROUP} > pipe"),
-        "listening on",
-    )?;
-    let sent = send()?;
-    sleep(2 * SETTLE);
-    let kept = number_before(&tcpdump.stop()?.1, "packets captured")?;
-    zstd.wait()?;
-    let bytes = dir.join("peer.zst").metadata()?.len();
-    shell(dir, "rm pipe peer.zst")?;
-    Ok((kept == sent).then_some(bytes as f64 / sent))
-}
-
-/// One search for each, since a probe is long.
-pub fn lossless_rate(bench: &Bench) -> anyhow::Result<()> {
+/// Large datagrams in a scratch directory, with a configuration to record them.
+fn large_traffic(bench: &Bench) -> anyhow::Result<tempfile::TempDir> {
     anyhow::ensure!(first_cpu() != last_cpu(), "this takes two CPUs");
     let scratch = bench.scratch()?;
-    let dir = scratch.path();
-    bench.write(Kind::Large, &dir.join("traffic"), 1)?;
-    let most = flood(dir)?.1;
-    let search = |probe: Probe| {
-        let (mut low, mut high, mut best) = (most / 16.0, most, (0.0, 0.0));
+    bench.write(Kind::Large, &scratch.path().join("traffic"), 1)?;
+    configure(scratch.path(), "sub0", 1, ARCHIVE)?;
+    Ok(scratch)
+}
+
+#[derive(Clone, Copy)]
+pub enum Disk {
+    AsItIs,
+    Throttled,
+}
+
+impl Disk {
+    fn name(self) -> String {
+        match self {
+            Self::AsItIs => "the disk as it is".into(),
+            Self::Throttled => format!("{} MiB/s", BYTES_PER_SECOND >> 20),
+        }
+    }
+
+    fn throttle(self, dir: &Path) -> anyhow::Result<Option<Throttle>> {
+        matches!(self, Self::Throttled).then(|| Throttle::of_disk_under(dir)).transpose()
+    }
+}
+
+pub fn lossless_rate(bench: &Bench, disk: Disk) -> anyhow::Result<()> {
+    let scratch = large_traffic(bench)?;
+    let (dir, throttle) = (scratch.path(), disk.throttle(scratch.path())?);
+    let (setup, most) = (throttle.as_ref().map(Throttle::enter).unwrap_or_default(), flood(dir)?.1);
+    let search = |recorder: Recorder| {
+        let (mut low, mut high, mut best) = (most / 8.0, most, Cost::default());
         for _ in 0..PROBES {
             let rate = (low * high).sqrt();
-            let flags =
-                format!("--interface pub0 --pps {rate:.0} --loop 0 --run-for {}s", bench.seconds);
-            let achieved = std::cell::Cell::new(0.0);
-            let send =
-                || replay(dir, first_cpu(), &flags).inspect(|it| achieved.set(it.1)).map(|it| it.0);
-            match probe(dir, &send)? {
-                Some(bytes) => (low, best) = (rate, (achieved.get() / 1e3, bytes)),
-                None => high = rate,
+            let cost = recorder(dir, &setup, &|| send_for(dir, rate, bench.seconds))?;
+            match cost.lost == 0.0 && cost.waiting_mebibytes <= BACKLOG_MEBIBYTES_MAX {
+                true => (low, best) = (rate, cost),
+                false => high = rate,
             }
         }
         anyhow::Ok(best)
     };
-    let (ours, theirs, work) =
-        (search(ours)?, search(piped)?, format!("Lossless for {} s, one core", bench.seconds));
-    let names = |work, unit| [work, Kind::Large.name(), "tcpdump into `zstd -3`", unit];
-    compare(names(&work, "k/s"), &[(ours.0, theirs.0)], Faster(2.0));
-    compare(names("Stored size at that rate", "B"), &[(ours.1, theirs.1)], Within(0.0));
+    let runs = bench.repeat(|| Ok((search(record)?, search(piped)?)))?;
+    let pairs = |of: fn(&Cost) -> f64| {
+        Vec::from_iter(runs.iter().map(|(ours, theirs)| (of(ours), of(theirs))))
+    };
+    let work = format!("Lossless for {} s on one core, {}", bench.seconds, disk.name());
+    let names = |work, unit| [work, Kind::Large.name(), PIPED, unit];
+    compare(names(&work, "k/s"), &pairs(|it| it.rate / 1e3), Faster(2.0));
+    compare(names("Stored size at that rate", "B"), &pairs(|it| it.bytes), Within(0.0));
+    Ok(())
+}
+
+/// What the disk is given at a rate that the compressor keeps up with, and in a burst that it does not.
+pub fn disk_traffic(bench: &Bench) -> anyhow::Result<()> {
+    let scratch = large_traffic(bench)?;
+    let dir = scratch.path();
+    // The sender's top speed is the one measure of this machine that is at hand.
+    let steady = flood(dir)?.1 * 0.4;
+    for (disk, rate, seconds) in
+        [(Disk::AsItIs, steady, 10), (Disk::Throttled, steady, 10), (Disk::AsItIs, 1e8, 2)]
+    {
+        let throttle = disk.throttle(dir)?;
+        let setup = throttle.as_ref().map(Throttle::enter).unwrap_or_default();
+        let runs = bench.repeat(|| record(dir, &setup, &|| send_for(dir, rate, seconds)))?;
+        let [rate, traffic] = [median(&runs, |it| it.rate), median(&runs, |it| it.disk_traffic)];
+        let lost: f64 = runs.iter().map(|it| it.lost).sum();
+        row(
+            "Large datagrams a second | For | On | Read and written for each byte stored | Lost in all runs",
+            format!("{rate:.0} | {seconds} s | {} | {traffic:.2} | {lost}", disk.name()),
+        );
+    }
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::Bench;
 use crate::capture::TCPDUMP;
 use crate::measure::{median, row, shell};
-use crate::process::{ARCHIVE, Running, configure, first_cpu, replay};
+use crate::process::{ARCHIVE, RECORD, RECORDING, Running, configure, first_cpu, replay};
 use crate::traffic::Kind;
 
 /// The far end lives in a network of its own, which a sleeping process holds. Its tunnel device is
@@ -39,7 +39,7 @@ pub fn receiving_core(bench: &Bench) -> anyhow::Result<()> {
     let tcpdump = format!("{} -w /dev/null udp", TCPDUMP.replace("sub0", "tunnel0"));
     let runs = bench.repeat(|| {
         configure(dir, "tunnel0", 1, ARCHIVE)?;
-        let ours = core_ns("dz-recorder --config recorder.toml --run-for 10m", " recording to ")?;
+        let ours = core_ns(RECORD, RECORDING)?;
         let group = dz_wire::synth::GROUP;
         shell(dir, &format!("ip addr add {group}/32 dev tunnel0 autojoin"))?;
         let theirs = core_ns(&tcpdump, "listening on")?;

@@ -109,6 +109,19 @@ tests:
         expr: *firing
         exp_samples: []
 
+  - name: a refused reload, until a later one succeeds
+    interval: 1m
+    input_series:
+      - {series: 'dz_recorder_config_last_reload_successful{site="ams"}', values: 1x2 0x9 1x9}
+    promql_expr_test:
+      - eval_time: 10m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="DzReloadFailed", site="ams"}', value: 1}
+      - eval_time: 15m
+        expr: *firing
+        exp_samples: []
+
   - name: one drop in either capture mode
     interval: 1m
     input_series:

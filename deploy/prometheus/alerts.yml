@@ -30,6 +30,14 @@ groups:
           summary: "{{ $labels.site }}/{{ $labels.recorder }}: the actor {{ $labels.actor }} failed"
           runbook: docs/runbook.md#dzactorrestarted
 
+      - alert: DzReloadFailed
+        expr: dz_recorder_config_last_reload_successful == 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.site }}/{{ $labels.recorder }} is not running its configuration file"
+          runbook: docs/runbook.md#dzreloadfailed
+
       - alert: DzDroppingDatagrams
         expr: dz:own_drops:increase5m > 0
         labels: {severity: page}

@@ -19,7 +19,6 @@
 //! assert_eq!(count, 1000);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
-#![forbid(unsafe_code)]
 
 mod archive;
 mod comment;

@@ -185,10 +185,7 @@ impl ChunkWriter {
             Some(stream) => {
                 let is_behind =
                     stream.compressor.is_behind() || self.archive.spare_chunks.are_short();
-                let overflows =
-                    is_behind && self.pool.is_overdrawn() && self.bytes() >= SPILLED_MIN / 2;
-                stream.compressor.overflows.fetch_add(overflows.into(), Relaxed);
-                overflows
+                is_behind && self.pool.is_overdrawn() && self.bytes() >= SPILLED_MIN / 2
             }
             None => self.bytes() >= SPILLED_MIN && self.archive.compressor_with_room().is_some(),
         };

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use dz_runtime::append::{self, Appender, Caching, Lost};
 use dz_runtime::{Actor, Context, executor};
-use dz_storage::Manifest;
 use dz_storage::staging::{Advance, GrowingObject};
+use dz_storage::{DEFAULT_LEVEL, Manifest};
 use futures_lite::future;
 
 use super::Archive;
 use super::chunk_writer::HAND_ON_AFTER;
 use super::open_part::Trouble;
-use super::pipeline::{LEVELS, Publication};
+use super::pipeline::{HURRIED_LEVEL, Publication};
 use super::stream::{CompressorQueue, Delivery, State, Stream, StreamGuard};
 
 /// Of chunks, before the core's other actors are given a chance.
@@ -26,44 +26,20 @@ const UNWRITTEN_MAX: u64 = 2 << 20;
 /// How often to look how far a silent ring has got, while another's packets wait for it.
 const MERGE_TICK: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_secs(1);
-/// Without an overflow, after which the next level up is tried.
-const CALM_FOR: Duration = Duration::from_secs(10);
+/// After it was last pressed. A frame cannot change its level, so the next one does.
+const HURRIES_FOR: Duration = Duration::from_secs(5);
 
 pub(super) struct Compressor {
     archive: Arc<Archive>,
     queue: Arc<CompressorQueue>,
     /// Kept here, so that a panic does not lose the chunk that would have opened an object.
     delivery: Option<Delivery>,
-    level: Level,
-}
-
-/// Trades size for speed after each overflow. A frame cannot change level, so the next one does.
-struct Level {
-    /// Into [`LEVELS`].
-    step: usize,
-    overflows: u64,
-    since: Instant,
-}
-
-impl Level {
-    fn next(&mut self, overflows: u64, now: Instant) -> i32 {
-        if std::mem::replace(&mut self.overflows, overflows) != overflows {
-            (self.step, self.since) = ((self.step + 1).min(LEVELS.len() - 1), now);
-        } else if let periods @ 1.. = (now - self.since).as_secs() / CALM_FOR.as_secs() {
-            (self.step, self.since) = (self.step.saturating_sub(periods as usize), now);
-        }
-        LEVELS[self.step]
-    }
+    hurries_until: Instant,
 }
 
 impl Compressor {
     pub fn new(archive: Arc<Archive>, queue: Arc<CompressorQueue>) -> Self {
-        Self {
-            archive,
-            queue,
-            delivery: None,
-            level: Level { step: 0, overflows: 0, since: Instant::now() },
-        }
+        Self { archive, queue, delivery: None, hurries_until: Instant::now() }
     }
 
     fn accept(
@@ -76,9 +52,12 @@ impl Compressor {
         if stream.state() != State::Open {
             return Ok(());
         }
+        if self.queue.is_pressed() {
+            self.hurries_until = now + HURRIES_FOR;
+        }
         let known = objects.iter().position(|it| Arc::ptr_eq(&it.stream.0, &stream));
         if known.is_none() {
-            let level = self.level.next(self.queue.overflows.load(Relaxed), now);
+            let level = if now < self.hurries_until { HURRIED_LEVEL } else { DEFAULT_LEVEL };
             objects.push(Object::open(StreamGuard(stream), level, now)?);
         }
         let nth = known.unwrap_or(objects.len() - 1);
@@ -277,20 +256,5 @@ impl Object {
             _ => Some(now + MERGE_TICK),
         };
         of_content.into_iter().chain(self.file.deadline()).min()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_overflow_lowers_the_level_and_each_calm_period_raises_it() {
-        let start = Instant::now();
-        let mut level = Level { step: 0, overflows: 0, since: start };
-        let looks = [(0, 0), (1, 1), (1, 2), (3, 3), (4, 4), (5, 5), (5, 14), (5, 15), (5, 75)];
-        let levels =
-            looks.map(|(overflows, at)| level.next(overflows, start + Duration::from_secs(at)));
-        assert_eq!(levels, [1, -1, -1, -3, -7, -7, -7, -3, 1]);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 use std::sync::{Arc, Mutex, TryLockError};
 
 use dz_runtime::wall_ns;
-use dz_storage::staging::{ChainEnd, FeedDirs, Listing, Opening, RunId, Segment};
+use dz_storage::staging::{ChainEnd, FeedDirs, Listing, Opening, Pending, RunId, Segment};
 use dz_storage::{Kind, ObjectHeader, durable};
 
 use super::stream::Stream;
@@ -24,6 +24,8 @@ pub(crate) struct FeedStore {
     pub write_failures: AtomicU64,
     latest_run: Mutex<Option<Arc<FeedRun>>>,
     claims: Mutex<HashSet<Segment>>,
+    /// Segments that can be neither read nor set aside.
+    passed_over: Mutex<HashSet<Segment>>,
     /// As last written, to write again if staging is deleted.
     pub(super) chain_end: Mutex<Option<ChainEnd>>,
 }
@@ -78,7 +80,23 @@ impl FeedStore {
     }
 
     pub fn is_all_published(&self) -> bool {
-        Listing::of(&self.dirs.staging).is_ok_and(|it| it.pending.is_empty())
+        self.list().is_ok_and(|it| it.pending.is_empty())
+    }
+
+    pub(super) fn list(&self) -> io::Result<Listing> {
+        let (mut listing, passed_over) =
+            (Listing::of(&self.dirs.staging)?, lock(&self.passed_over));
+        listing.pending.retain(|it| !passed_over.contains(&it.segment));
+        Ok(listing)
+    }
+
+    /// Keeps a segment that can never be published from holding up those after it. The next one
+    /// declares its time.
+    pub(super) fn set_aside(&self, pending: &Pending) {
+        if self.dirs.set_aside(pending).is_err() {
+            lock(&self.passed_over).insert(pending.segment);
+        }
+        tracing::error!("feed {}: {} cannot be read, and is set aside", self.spec, pending.segment);
     }
 
     /// Remembers a fault, and logs it unless it repeats the last.
@@ -177,7 +195,8 @@ impl Archive {
         let feed = known.clone().unwrap_or_else(|| {
             let dirs =
                 FeedDirs { kind, ..FeedDirs::new(&self.staging_dir, &self.completed_dir, spec) };
-            let (report, write_failures, latest_run, claims, chain_end) = Default::default();
+            let (report, write_failures, latest_run, claims, passed_over, chain_end) =
+                Default::default();
             let spec = spec.into();
             Arc::new(FeedStore {
                 spec,
@@ -186,6 +205,7 @@ impl Archive {
                 write_failures,
                 latest_run,
                 claims,
+                passed_over,
                 chain_end,
             })
         });

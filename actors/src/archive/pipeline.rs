@@ -14,20 +14,13 @@ use super::stream::{State, StreamGuard};
 use super::{Archive, FeedStore, Job};
 use crate::lock;
 
-/// Of zstd, each faster and larger than the one before.
-pub(super) const LEVELS: [i32; 4] = [DEFAULT_LEVEL, -1, -3, -7];
+/// The zstd level while compression is behind. Those below it gain little more speed, and can
+/// double what the disk is given.
+pub(super) const HURRIED_LEVEL: i32 = -1;
+/// Of segments for each assembler, beyond which it hurries.
+const BACKLOG_MAX: usize = 2;
 const IDLE_WAKE: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(200);
-
-/// Trades size for speed as segments pile up, since a backlog is uncompressed and evicts history.
-fn level_for(backlog_per_assembler: usize) -> i32 {
-    match backlog_per_assembler {
-        ..=2 => LEVELS[0],
-        3..=4 => LEVELS[1],
-        5..=8 => LEVELS[2],
-        _ => LEVELS[3],
-    }
-}
 
 /// Runs `step` on each job, where it may block.
 async fn serve(
@@ -53,8 +46,11 @@ fn advance(job: &Job, stage: Stage, step: impl FnOnce(&Pending) -> io::Result<()
     let Some(_claim) = feed.claim(*segment) else { return false };
     let outcome = Listing::find(&feed.dirs.staging, *segment).and_then(|pending| {
         let Some(pending) = pending.filter(|it| it.stage == stage) else { return Ok(false) };
-        step(&pending).inspect_err(|error| set_aside_if_unreadable(feed, &pending, error))?;
-        Ok(true)
+        let outcome = step(&pending);
+        if outcome.as_ref().is_err_and(|error| is_beyond_use(&pending, error)) {
+            feed.set_aside(&pending);
+        }
+        outcome.map(|()| true)
     });
     let verb = match stage {
         Stage::Captured => "compress",
@@ -66,28 +62,26 @@ fn advance(job: &Job, stage: Stage, step: impl FnOnce(&Pending) -> io::Result<()
 
 fn failed(feed: &FeedStore, verb: &str, error: &io::Error) {
     lock(&feed.report).publication_failures += 1;
-    feed.fault(format!("cannot {verb} a segment, and will try again: {error}"));
+    feed.fault(format!("cannot {verb} a segment: {error}"));
 }
 
-/// A segment that can never be published must not hold up those after it. The next one declares it.
-fn set_aside_if_unreadable(feed: &FeedStore, pending: &Pending, error: &io::Error) {
+/// Whether `error`, which a step gave, is one that no later try can get past.
+fn is_beyond_use(pending: &Pending, error: &io::Error) -> bool {
     const TRIES: usize = 3;
     use io::ErrorKind::{InvalidData, NotFound, QuotaExceeded, StorageFull};
     let stays_unreadable = |path| {
         (0..TRIES).all(|_| {
-            std::thread::sleep(RETRY_AFTER / 4);
             let read =
                 std::fs::File::open(path).and_then(|mut it| io::copy(&mut it, &mut io::sink()));
-            read.is_err_and(|error| error.raw_os_error().is_some_and(is_damage))
+            let is_damaged = read.is_err_and(|error| error.raw_os_error().is_some_and(is_damage));
+            std::thread::sleep(if is_damaged { RETRY_AFTER } else { Duration::ZERO });
+            is_damaged
         })
     };
-    let is_beyond_use = match error.kind() {
+    match error.kind() {
         StorageFull | QuotaExceeded | NotFound => false,
         InvalidData => true,
         _ => pending.files.iter().any(stays_unreadable),
-    };
-    if is_beyond_use && feed.dirs.set_aside(pending).is_ok() {
-        tracing::error!("feed {}: {} cannot be read, and is set aside", feed.spec, pending.segment);
     }
 }
 
@@ -106,7 +100,9 @@ impl Actor for Assembler {
     async fn run(&mut self, context: &Context) -> anyhow::Result<()> {
         let assemblers = self.assemblers;
         let assemble = move |archive: &Archive, job: Job| {
-            let (feed, level) = (&job.feed, level_for(archive.backlog.load(Relaxed) / assemblers));
+            // A backlog is uncompressed, and evicts history.
+            let is_behind = archive.backlog.load(Relaxed) > BACKLOG_MAX * assemblers;
+            let (feed, level) = (&job.feed, if is_behind { HURRIED_LEVEL } else { DEFAULT_LEVEL });
             let step = |pending: &Pending| {
                 if !feed.dirs.compress(pending, level)? && pending.bytes > 0 {
                     feed.fault(format!("{} has no readable header, and is set aside", job.segment));
@@ -203,7 +199,7 @@ fn publish_ready(feed: &Arc<FeedStore>) -> io::Result<usize> {
         };
         pending.segment < first_open && advance(&job, Stage::Hashed, step)
     };
-    Ok(Listing::of(&feed.dirs.staging)?.pending.into_iter().take_while(is_published).count())
+    Ok(feed.list()?.pending.into_iter().take_while(is_published).count())
 }
 
 fn count(feed: &FeedStore, segment: Segment, published: Published) {

@@ -156,7 +156,7 @@ impl Scanned {
         if let Some(error) = feed.latest_run().and_then(|run| run.write_error()) {
             feed.fault(format!("cannot write to {}: {error}", feed.dirs.staging.display()));
         }
-        let staging = Listing::of(&feed.dirs.staging);
+        let staging = feed.list();
         let published = self.completed.refresh(&feed.dirs.completed);
         if let Some(error) = staging.as_ref().err().or(published.as_ref().err()) {
             feed.fault(error.to_string());

@@ -112,13 +112,11 @@ pub(super) struct Delivery {
 pub(super) struct CompressorQueue {
     channel: Channel<Delivery>,
     bytes: AtomicUsize,
-    /// Segments that were cut short because it was behind.
-    pub overflows: AtomicU64,
 }
 
 impl Default for CompressorQueue {
     fn default() -> Self {
-        Self { channel: Channel::new(8192), bytes: 0.into(), overflows: 0.into() }
+        Self { channel: Channel::new(8192), bytes: 0.into() }
     }
 }
 
@@ -144,6 +142,10 @@ impl CompressorQueue {
 
     pub fn has_room(&self) -> bool {
         self.bytes.load(Relaxed) < ROOM_BELOW
+    }
+
+    pub fn is_pressed(&self) -> bool {
+        self.bytes.load(Relaxed) > OVERFLOW_ABOVE / 2
     }
 
     pub fn is_behind(&self) -> bool {

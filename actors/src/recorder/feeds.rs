@@ -53,35 +53,35 @@ impl NewFeed {
 }
 
 impl Recorder {
-    /// The feeds of the settings that are not running.
+    /// The feeds of the settings that are not running. Each fails alone.
     pub(super) fn prepare_missing(
         &mut self,
         placement: &Placement,
-    ) -> anyhow::Result<Vec<NewFeed>> {
-        let Self { settings, mode, supervisor, hooks, feeds, .. } = self;
-        let mut new = Vec::new();
-        for (nth, feed) in settings.feeds.iter().enumerate() {
-            if feeds.iter().any(|it| it.spec() == feed.spec) {
-                continue;
-            }
-            let (link, taps) =
-                Link::new(feed, &settings.capture, placement.ring_cpus(nth), hooks.clone())?;
-            let Destination { store, run, is_resumed, rings } =
-                mode.open(settings, nth, placement, supervisor)?;
-            let board = Arc::new(FeedBoard {
-                settings: feed.clone(),
-                run,
-                link: link.report.clone(),
-                taps: taps.iter().map(Tap::shared_report).collect(),
-                store,
-            });
-            let (watched, pipes) =
-                (Watched::of(&link), taps.iter().map(|_| Arc::default()).collect());
-            let running = RunningFeed { board, watched, pipes, is_stopping: false };
-            let rings = taps.into_iter().zip(rings).collect();
-            new.push(NewFeed { running, link, rings, started_ns: run.0, is_resumed });
-        }
-        Ok(new)
+    ) -> Vec<anyhow::Result<NewFeed>> {
+        let is_missing =
+            |nth: &usize| self.feeds.iter().all(|it| it.spec() != self.settings.feeds[*nth].spec);
+        let missing = Vec::from_iter((0..self.settings.feeds.len()).filter(is_missing));
+        missing.into_iter().map(|nth| self.prepare(nth, placement)).collect()
+    }
+
+    fn prepare(&mut self, nth: usize, placement: &Placement) -> anyhow::Result<NewFeed> {
+        let Self { settings, mode, supervisor, hooks, .. } = self;
+        let feed = &settings.feeds[nth];
+        let (link, taps) =
+            Link::new(feed, &settings.capture, placement.ring_cpus(nth), hooks.clone())?;
+        let Destination { store, run, is_resumed, rings } =
+            mode.open(settings, nth, placement, supervisor)?;
+        let board = Arc::new(FeedBoard {
+            settings: feed.clone(),
+            run,
+            link: link.report.clone(),
+            taps: taps.iter().map(Tap::shared_report).collect(),
+            store,
+        });
+        let (watched, pipes) = (Watched::of(&link), taps.iter().map(|_| Arc::default()).collect());
+        let running = RunningFeed { board, watched, pipes, is_stopping: false };
+        let rings = taps.into_iter().zip(rings).collect();
+        Ok(NewFeed { running, link, rings, started_ns: run.0, is_resumed })
     }
 
     /// Returns once each whose device is up is being captured, with the first error if any.

@@ -128,7 +128,8 @@ impl Recorder {
         placement: &Placement,
         mut host_watch: HostWatch,
     ) -> anyhow::Result<()> {
-        let new = self.prepare_missing(placement)?;
+        let new =
+            self.prepare_missing(placement).into_iter().collect::<anyhow::Result<Vec<_>>>()?;
         // First, so that it accounts for the first packet's time.
         host_watch.watch(new.iter().map(|it| it.running.watched.clone()).collect());
         host_watch.check()?;

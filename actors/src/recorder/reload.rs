@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{anyhow, ensure};
+use anyhow::anyhow;
 use dz_runtime::ActorSpec;
 
 use super::feeds::RunningFeed;
@@ -74,11 +74,6 @@ impl Recorder {
             return Err(anyhow!("{key} can be changed only by a restart"));
         }
         let placement = self.mode.placement(settings)?;
-        // A cpuset that has shrunk or grown since the start must not name other capture actors.
-        ensure!(
-            placement.capture_cpus.len() == self.settings.capture.cpus.len().max(1),
-            "the CPUs have changed; restart the recorder"
-        );
         let mut done = Reloaded::default();
         for feed in &mut self.feeds {
             feed.is_stopping |= !settings.feeds.contains(&feed.board.settings);
@@ -96,11 +91,14 @@ impl Recorder {
         done.summaries = self.stop_feeds();
         self.feeds.iter().for_each(|feed| feed.board.store.reloaded(settings));
 
-        let new = self.prepare_missing(&placement);
-        let feeds = self.feeds.iter().chain(new.iter().flatten().map(|it| &it.running));
+        let (mut new, mut outcome) = (Vec::new(), Ok(()));
+        for prepared in self.prepare_missing(&placement) {
+            outcome = outcome.and(prepared.map(|feed| new.push(feed)));
+        }
+        let feeds = self.feeds.iter().chain(new.iter().map(|it| &it.running));
         // It empties its mailbox ten times a second.
         self.to_host_watch.hint(feeds.map(|it| it.watched.clone()).collect());
-        self.launch(new?, &placement)?;
+        outcome.and(self.launch(new, &placement))?;
         match self.feeds.iter().find(|it| it.is_stopping) {
             Some(feed) => Err(anyhow!(
                 "feed {} is stopped, and cannot finish writing; reload again once its disk works",

@@ -141,9 +141,7 @@ fn drops_that_no_datagram_follows_are_declared_even_if_the_recorder_is_then_kill
         recorder.freeze();
         sent.send_on("pub0", 5000);
         recorder.signal(Signal::SIGCONT);
-        wait_until("the loss is on disk", || {
-            rig.sh("cat disk/staging/f0/* | grep -ac note=loss || true").trim() != "0"
-        });
+        wait_until("the loss is on disk", || rig.staged(0).windows(9).any(|it| it == b"note=loss"));
         drop(recorder);
         rig.record(&settings).stop();
         let archive = rig.archive(0);

@@ -92,8 +92,13 @@ fn a_link_that_goes_down_or_loses_its_carrier_is_blind_and_then_records_again() 
     sent.send_on("pub0", 10);
     wait_until("blind time", || scraped("blind_seconds_total") > 0.0);
     // An error that was never cleared would keep the capture thread runnable.
+    let asleep = format!(
+        "(core-{}) S",
+        status()["actors"].as_array().unwrap().iter().find(|it| it["name"] == "capture-0").unwrap()
+            ["cpus"][0]
+    );
     wait_until("capture sleeps", || {
-        sh(&format!("cat /proc/{}/task/*/stat || true", recorder.id())).contains("(capture-0) S")
+        sh(&format!("cat /proc/{}/task/*/stat || true", recorder.id())).contains(&asleep)
     });
     recorder.stop();
     assert_eq!(rig.archive(0).assert_accounts_for(&sent), 3);

@@ -24,11 +24,7 @@ fn one_datagram_on_a_quiet_feed_survives_a_kill_and_the_downtime_is_blind() {
     let recorder = rig.record(&settings);
     sent.send_on("pub0", 1);
     let send_ns = sent.sent[0].0.to_le_bytes();
-    wait_until("it is written", || {
-        let read = |name: &String| std::fs::read(rig.path("disk/staging/f0").join(name)).unwrap();
-        let parts = rig.names("disk/staging/f0", ".pcapng");
-        parts.iter().map(read).any(|part| part.windows(8).any(|it| it == send_ns))
-    });
+    wait_until("it is written", || rig.staged(0).windows(8).any(|it| it == send_ns));
     drop(recorder);
     for _ in 0..2 {
         sent.send_on("pub0", 4);

@@ -7,6 +7,7 @@ mod config;
 mod conformance;
 mod devices;
 mod disk;
+mod disk_faults;
 #[cfg(feature = "rows")]
 mod foreign;
 mod host;
@@ -18,6 +19,7 @@ mod loader;
 #[cfg(feature = "rows")]
 mod market;
 mod offline;
+mod reload;
 mod rig;
 mod runtime;
 #[cfg(feature = "rows")]
@@ -25,6 +27,7 @@ mod schema;
 #[cfg(feature = "rows")]
 mod shipping;
 mod silence;
+mod spill;
 #[cfg(feature = "rows")]
 mod venue;
 #[cfg(feature = "rows")]

@@ -7,13 +7,15 @@ use std::path::Path;
 use dz_wire::{Loss, Note};
 use fs_err as fs;
 
+use super::frame::FrameEncoder;
 use super::growing::{complete_until_ns, reached_by};
+use super::listing::{DRAFT, READY};
 use super::merge::{Merge, Next, Opening, Part, common_coverage};
 use super::part::Packets;
 use super::part_reader::{PartReader, blind_from};
-use super::{FeedDirs, Pending};
+use super::{FeedDirs, Listing, Pending, Segment};
 use crate::pcapng::{Order, PacketView};
-use crate::{Manifest, compressor, durable};
+use crate::{Manifest, durable};
 
 /// Returns the manifest without its digest, or `None` if no part has a readable header.
 pub(super) fn assemble(
@@ -33,7 +35,8 @@ pub(super) fn assemble(
         let Some(header) = header else { return Ok(None) };
         let mut opening = Opening::of(segment, dirs.chain_end());
         opening.chain.recovered = floor_ns.is_some();
-        let mut merge = Merge::new(compressor(fs::File::create(object)?, level)?, header, opening)?;
+        let mut merge =
+            Merge::new(FrameEncoder::new(fs::File::create(object)?, level)?, header, opening)?;
         if let Some(frame) = durable::if_present(PartReader::open_frame(&frame_path, segment))? {
             copy_frame(frame, &mut parts, &mut merge)?;
         }
@@ -43,8 +46,12 @@ pub(super) fn assemble(
             continue;
         }
 
-        // A part that ended early is blind for as long as any other goes on.
-        let (latest_ns, mut ended_early) = (merge.latest_ns, None);
+        // A part that ended early is blind for as long as any other goes on, and up to the next
+        // segment, which can have reached the disk before it.
+        let (mut latest_ns, mut ended_early) = (merge.latest_ns, None);
+        if parts.iter().any(|part| part.has_ended_early) {
+            latest_ns = latest_ns.max(successor_start_ns(dirs, segment)?.unwrap_or(0));
+        }
         for StoredPart { ring, .. } in parts.iter().filter(|part| part.has_ended_early) {
             let loss = Loss::blind(merge.blind_since_ns[ring], latest_ns);
             merge.note(Note::Loss { ring: *ring, loss })?;
@@ -56,6 +63,22 @@ pub(super) fn assemble(
         out.finish()?.sync_all()?;
         return Ok(Some(manifest));
     }
+}
+
+/// Of the next segment of the same run that says so. A later run declares the time before it itself.
+fn successor_start_ns(dirs: &FeedDirs, segment: Segment) -> io::Result<Option<u64>> {
+    let start_ns = |later: &Pending| {
+        let stated = |ring| StoredPart::open(dirs, later, ring, None).ok()?.reader?.coverage;
+        let of_parts = (0..later.rings).filter_map(stated).map(|it| it.from_ns).max();
+        // In the order that a segment being worked on has them.
+        let mut manifests = [DRAFT, READY].map(|it| dirs.work_path(later.segment, it)).into_iter();
+        of_parts.or_else(|| manifests.find_map(|path| Some(Manifest::read(&path).ok()?.start_ns)))
+    };
+    let pending = Listing::of(&dirs.staging)?.pending;
+    Ok(pending
+        .iter()
+        .filter(|it| it.segment.run == segment.run && it.segment > segment)
+        .find_map(start_ns))
 }
 
 fn readers(parts: &[StoredPart]) -> impl Iterator<Item = &PartReader> {

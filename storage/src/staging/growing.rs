@@ -8,16 +8,17 @@ use std::sync::Arc;
 use dz_wire::Note;
 use sha2::{Digest, Sha256};
 
+use super::frame::FrameEncoder;
 pub use super::merge::Advance;
 use super::merge::{Merge, Next, Opening, Part, common_coverage};
 use super::part::{self, Block, Coverage, Packets};
 use crate::manifest::Describes;
-use crate::{Manifest, ObjectHeader, compressor};
+use crate::{Manifest, ObjectHeader};
 
 type Chunk = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 pub struct GrowingObject {
-    merge: Merge<zstd::Encoder<'static, Vec<u8>>>,
+    merge: Merge<FrameEncoder<Vec<u8>>>,
     /// By ring.
     parts: Vec<ChunkQueue>,
     given: Digested,
@@ -43,7 +44,7 @@ impl GrowingObject {
         rings: usize,
         level: i32,
     ) -> io::Result<Self> {
-        let merge = Merge::new(compressor(Vec::new(), level)?, header, opening)?;
+        let merge = Merge::new(FrameEncoder::new(Vec::new(), level)?, header, opening)?;
         let parts = (0..rings).map(|_| ChunkQueue::default()).collect();
         Ok(Self { merge, parts, given: Digested::default() })
     }
@@ -80,15 +81,15 @@ impl GrowingObject {
 
     /// Of compressed bytes that wait to be taken.
     pub fn output_len(&mut self) -> usize {
-        self.merge.writer.out_mut().get_ref().len()
+        self.merge.writer.out_mut().out.len()
     }
 
     /// The next bytes of the object. With them, all that was consumed can be decompressed.
     pub fn take_output(&mut self) -> io::Result<Vec<u8>> {
         let encoder = self.merge.writer.out_mut();
         encoder.flush()?;
-        let next = Vec::with_capacity(encoder.get_ref().len() * 5 / 4);
-        let output = std::mem::replace(encoder.get_mut(), next);
+        let next = Vec::with_capacity(encoder.out.len() * 5 / 4);
+        let output = std::mem::replace(&mut encoder.out, next);
         self.given.add(&output);
         Ok(output)
     }

@@ -79,11 +79,14 @@ impl Listing {
             if only.is_some() && ours.map(|(segment, ..)| segment) != only {
                 continue;
             }
-            let Some(meta) = durable::if_present(entry.metadata())?.filter(|it| it.is_file())
-            else {
-                continue;
+            let (bytes, modified_ns) = match durable::if_present(entry.metadata()) {
+                Ok(Some(it)) if it.is_file() => {
+                    (it.len(), it.mtime().max(0) as u64 * SECOND + it.mtime_nsec() as u64)
+                }
+                Ok(_) => continue,
+                // One bad file must not hide the others. Whatever opens it gets the error.
+                Err(_) => (0, 0),
             };
-            let modified_ns = meta.mtime().max(0) as u64 * SECOND + meta.mtime_nsec() as u64;
             if let Some((segment, stage, rings)) = ours {
                 let files = Vec::new();
                 let new = Pending { segment, stage, rings, bytes: 0, modified_ns, files };
@@ -91,14 +94,10 @@ impl Listing {
                 pending.stage = pending.stage.max(stage);
                 pending.rings = pending.rings.max(rings);
                 pending.modified_ns = pending.modified_ns.max(modified_ns);
-                pending.bytes += meta.len();
+                pending.bytes += bytes;
                 pending.files.push(entry.path());
             } else if is_leftover(&name) {
-                listing.leftovers.push(Leftover {
-                    path: entry.path(),
-                    bytes: meta.len(),
-                    modified_ns,
-                });
+                listing.leftovers.push(Leftover { path: entry.path(), bytes, modified_ns });
             } else if is_litter(&name) {
                 listing.litter.push(entry.path());
             }

@@ -5,6 +5,7 @@
 
 mod assemble;
 pub mod budget;
+mod frame;
 mod growing;
 mod holds;
 mod listing;

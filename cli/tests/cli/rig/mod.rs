@@ -152,11 +152,13 @@ impl Rig {
         Some(Self::offline())
     }
 
-    /// Puts a small filesystem under the archive: `tmpfs`, or ext4 with 4096-byte sectors.
+    /// Puts a small filesystem under the archive: `tmpfs` with any options after it, or ext4 with 4096-byte sectors.
     pub fn mount(&mut self, kind: &str, mebibytes: u32) -> Option<()> {
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
         let mount = match kind {
-            "tmpfs" => format!("mount -t tmpfs -o size={mebibytes}m none disk"),
+            _ if kind.starts_with("tmpfs") => {
+                format!("mount -t {kind} -o size={mebibytes}m none disk")
+            }
             _ => format!(
                 "truncate -s {mebibytes}M image; mkfs.ext4 -q -b 4096 -m 0 image
                  device=$(losetup --find --show --sector-size 4096 image)
@@ -223,6 +225,12 @@ impl Rig {
         let gaps = report["gaps"].as_array().unwrap().iter();
         let reasons = gaps.map(|gap| gap["reason"].as_str().unwrap().to_owned());
         reasons.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// All that a feed's unfinished segments have on disk, compressed or spilled.
+    pub fn staged(&self, nth: u8) -> Vec<u8> {
+        let script = format!("cd disk/staging/f{nth}; zstd -dcq .*.frame; cat *.pcapng");
+        self.command("sh", "-c").arg(script).output().unwrap().stdout
     }
 
     /// The files in a directory whose names end this way.
