@@ -191,7 +191,7 @@ pub fn against_peers(bench: &Bench) -> anyhow::Result<()> {
 }
 
 pub fn many_feeds(bench: &Bench) -> anyhow::Result<()> {
-    for kind in [Kind::Small, Kind::Large] {
+    for kind in bench.kinds() {
         let run = |feeds| {
             let dir = bench.scratch()?;
             bench.write(kind, &dir.path().join("traffic"), feeds)?;

@@ -105,8 +105,9 @@ impl Objects {
         self.rotate()
     }
 
-    /// All the captures, again and again, with each pass a new era.
-    fn repeat(&mut self, captures: &Path, bytes: u64, is_one_feed: bool) -> anyhow::Result<()> {
+    /// All the captures, again and again, with each pass a new era. Each of `feeds` feeds gets
+    /// all of them, and with 0 they keep their own groups.
+    fn repeat(&mut self, captures: &Path, bytes: u64, feeds: u8) -> anyhow::Result<()> {
         let mut pass = Vec::new();
         for path in Found::default().files(&[captures.into()]) {
             let mut keep = |it: &Datagram<'_>| {
@@ -122,12 +123,11 @@ impl Objects {
         );
         while self.bytes < bytes {
             for (datagram, payload) in &mut pass {
-                let dst = SocketAddrV4::new(GROUP, PORTS[datagram.role as usize]);
-                self.push(&Datagram {
-                    payload,
-                    dst: if is_one_feed { dst } else { datagram.dst },
-                    ..*datagram
-                })?;
+                for nth in 0..feeds.max(1) {
+                    let of_feed = SocketAddrV4::new(group(nth), PORTS[datagram.role as usize]);
+                    let dst = if feeds == 0 { datagram.dst } else { of_feed };
+                    self.push(&Datagram { payload, dst, ..*datagram })?;
+                }
                 let Some(header) = dz_wire::Header::new(payload).map(HeaderFields::from) else {
                     continue;
                 };
@@ -160,7 +160,7 @@ impl Bench {
         let (mut objects, bytes, count) =
             (Objects::at(dir)?, self.mebibytes << 20, self.count(kind));
         match (kind, &self.captures) {
-            (Kind::Real, Some(captures)) => objects.repeat(captures, bytes, feeds > 0)?,
+            (Kind::Real, Some(captures)) => objects.repeat(captures, bytes, feeds)?,
             (Kind::Depth(feed), _) => {
                 let plan = VenuePlan::new(feed, fastrand::u64(..));
                 objects.trade(

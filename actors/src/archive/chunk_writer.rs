@@ -17,7 +17,7 @@ use dz_wire::{Cause, Note, SpanKey};
 
 use super::chunks::{CHUNK_LEN, Chunk, ChunkPool};
 use super::open_part::{Filled, OpenPart, Progress, Trouble};
-use super::stream::StreamGuard;
+use super::stream::{OVERFLOW_ABOVE, StreamGuard};
 use super::{Archive, Cuts, FeedRun, FeedStore};
 use crate::capture::{Captured, Drained, Full, LINGER, Now, Output, Sink, Turned};
 
@@ -27,6 +27,7 @@ pub(super) const HAND_ON_AFTER: Duration = Duration::from_millis(80);
 const MERGED_HAND_ON_AFTER: Duration = Duration::from_millis(20);
 /// A spilled segment is cut, for the next to be streamed, once it holds this much.
 const SPILLED_MIN: u64 = 8 << 20;
+const STREAMS_MAX: usize = 8;
 const PARTS_MAX: usize = 64;
 
 pub(crate) struct ChunkWriter {
@@ -183,11 +184,16 @@ impl ChunkWriter {
         let (Some(part), Some(left)) = (self.part(), self.bytes_left()) else { return Ok(()) };
         let changes_way = match part.stream() {
             Some(stream) => {
-                let is_behind =
-                    stream.compressor.is_behind() || self.archive.spare_chunks.are_short();
+                // The second is for chunks that wait for the disk or for another ring.
+                let is_behind = self.archive.is_behind(&stream.compressor)
+                    || part.unwritten_bytes() > OVERFLOW_ABOVE;
                 is_behind && self.pool.is_overdrawn() && self.bytes() >= SPILLED_MIN / 2
             }
-            None => self.bytes() >= SPILLED_MIN && self.archive.compressor_with_room().is_some(),
+            None => {
+                self.bytes() >= SPILLED_MIN
+                    && self.may_stream()
+                    && self.archive.compressor_with_room().is_some()
+            }
         };
         if changes_way || (self.may_be_full && left == 0) {
             // With no other ring to wait for, the cut is here, whatever the stamps do.
@@ -197,6 +203,12 @@ impl ChunkWriter {
             }
         }
         Ok(())
+    }
+
+    /// A stream waits for its manifest, and a spill only for its own sync. So where segments come
+    /// faster than manifests can be written, they queue on disk.
+    fn may_stream(&self) -> bool {
+        self.parts.len() < STREAMS_MAX
     }
 
     fn start_chunk(&mut self) -> Result<(), Full> {
@@ -223,11 +235,12 @@ impl ChunkWriter {
         if self.parts.len() >= PARTS_MAX {
             return Err(Full);
         }
-        let Self { archive, feed, run, header, segment: seq, ring, covers_from_ns, .. } = self;
+        let compressor = self.archive.compressor_with_room().filter(|_| self.may_stream()).cloned();
+        let Self { feed, run, header, segment: seq, ring, covers_from_ns, .. } = self;
         let (segment, rings) = (Segment { run: run.id, seq: *seq }, run.writers.len() as u16);
         let path = feed.dirs.part_path(segment, *ring as u16, rings);
         let file = Appender::create(&path, Caching::Direct, self.now.instant).map_err(|_| Full)?;
-        let stream = run.route(*seq, header, feed, archive)?.map(StreamGuard);
+        let stream = run.route(*seq, header, feed, compressor)?.map(StreamGuard);
         let coverage = Coverage { from_ns: *covers_from_ns, to_ns: *covers_from_ns }.encode();
         let head = [&part::preamble(header)[..], &coverage].concat();
         let part = OpenPart::new(*seq, *ring, *covers_from_ns, file, &head, stream);

@@ -1,7 +1,6 @@
 //! The memory between capture and the disk: a little for each ring, and more that they share.
 
 use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use dz_runtime::Buffer;
@@ -33,27 +32,16 @@ impl AsRef<[u8]> for Chunk {
 }
 
 /// Last in, first out, so that only a real backlog touches the far pages.
-pub(super) struct SpareChunks {
-    /// Only ever tried.
-    free: Mutex<Vec<Buffer>>,
-    count: AtomicUsize,
-}
+/// The lock is only ever tried.
+pub(super) struct SpareChunks(Mutex<Vec<Buffer>>);
 
 impl SpareChunks {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { free: Mutex::new(stack_of(SPARE_CHUNKS)?), count: SPARE_CHUNKS.into() })
-    }
-
-    /// What is left is kept for a spill to work with.
-    pub fn are_short(&self) -> bool {
-        self.count.load(Relaxed) < SPARE_CHUNKS / 4
+        Ok(Self(Mutex::new(stack_of(SPARE_CHUNKS)?)))
     }
 
     fn try_with<T>(&self, change: impl FnOnce(&mut Vec<Buffer>) -> T) -> Option<T> {
-        let mut free = self.free.try_lock().ok()?;
-        let outcome = change(&mut free);
-        self.count.store(free.len(), Relaxed);
-        Some(outcome)
+        self.0.try_lock().ok().map(|mut free| change(&mut free))
     }
 }
 
@@ -119,12 +107,12 @@ mod tests {
             Vec::from_iter(std::iter::from_fn(|| pool.take().map(|chunk| pool.lend(chunk))))
         };
         let held = take_all(&mut busy);
-        assert_eq!((held.len(), spare.are_short()), (OWN_CHUNKS + SPARE_CHUNKS, true));
+        assert_eq!(held.len(), OWN_CHUNKS + SPARE_CHUNKS);
         assert_eq!(take_all(&mut quiet).len(), OWN_CHUNKS);
 
         drop(held);
         busy.reclaim();
-        assert!(busy.is_all_back() && !spare.are_short());
+        assert!(busy.is_all_back());
         assert_eq!(take_all(&mut quiet).len(), OWN_CHUNKS + SPARE_CHUNKS);
     }
 }

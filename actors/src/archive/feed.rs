@@ -10,7 +10,7 @@ use dz_runtime::wall_ns;
 use dz_storage::staging::{ChainEnd, FeedDirs, Listing, Opening, Pending, RunId, Segment};
 use dz_storage::{Kind, ObjectHeader, durable};
 
-use super::stream::Stream;
+use super::stream::{CompressorQueue, Stream};
 use super::{Archive, Cuts};
 use crate::capture::Full;
 use crate::lock;
@@ -280,7 +280,7 @@ impl FeedRun {
         seq: u64,
         header: &mut ObjectHeader,
         feed: &Arc<FeedStore>,
-        archive: &Archive,
+        compressor: Option<Arc<CompressorQueue>>,
     ) -> Result<Option<Arc<Stream>>, Full> {
         let mut routes = match self.routes.try_lock() {
             Ok(routes) => routes,
@@ -292,10 +292,9 @@ impl FeedRun {
         let route = decided.entry(seq).or_insert_with(|| {
             let segment = Segment { run: self.id, seq };
             let opening = if seq == 0 { opening.take() } else { Some(Opening::of(segment, None)) };
-            let stream =
-                opening.zip(archive.compressor_with_room()).map(|(opening, compressor)| {
-                    Stream::new(feed, segment, header, opening, rings, compressor)
-                });
+            let stream = opening.zip(compressor.as_ref()).map(|(opening, compressor)| {
+                Stream::new(feed, segment, header, opening, rings, compressor)
+            });
             Route { stream, asked: 0 }
         });
         route.asked += 1;

@@ -35,7 +35,7 @@ pub(crate) use cuts::Cuts;
 pub(crate) use feed::{FeedRun, FeedStore};
 use pipeline::{Assembler, Hasher, Publication, Publisher};
 use rotator::{Notice, Rotator};
-use stream::CompressorQueue;
+use stream::{CompressorQueue, OVERFLOW_ABOVE};
 
 /// What the archive's actors share.
 pub(crate) struct Archive {
@@ -204,11 +204,16 @@ impl Archive {
         self.to_rotator.mailbox.hint(Notice::FileLost(Job { feed: feed.clone(), segment }, why));
     }
 
+    fn is_behind(&self, compressor: &CompressorQueue) -> bool {
+        !compressor.has_room()
+            && self.compressors.iter().map(|it| it.bytes()).sum::<usize>() > OVERFLOW_ABOVE
+    }
+
     /// One that can take a new segment, if any can.
     fn compressor_with_room(&self) -> Option<&Arc<CompressorQueue>> {
         let count = self.compressors.len();
         let first = self.next_compressor.fetch_add(1, Relaxed);
         let mut in_turn = (0..count).map(|nth| &self.compressors[(first % count + nth) % count]);
-        in_turn.find(|it| it.has_room() && !self.spare_chunks.are_short())
+        in_turn.find(|it| it.has_room())
     }
 }

@@ -11,7 +11,7 @@ use dz_runtime::append::{Appender, Caching, Lost};
 use dz_storage::pcapng::FRAMING_LEN;
 use dz_storage::staging::part;
 
-use super::chunks::Chunk;
+use super::chunks::{CHUNK_LEN, Chunk};
 use super::feed::WriterReport;
 use super::stream::{Delivery, State, Stream, StreamGuard};
 
@@ -164,6 +164,13 @@ impl OpenPart {
     /// All that the ring received before this is durable.
     pub fn durable_ns(&self) -> u64 {
         self.stream().map_or(self.file.synced_mark(), |it| it.synced_ns.load(Relaxed))
+    }
+
+    /// Of the chunks that the compressor was given and has not written.
+    pub fn unwritten_bytes(&self) -> usize {
+        let written =
+            self.stream().map_or(self.chunks, |it| it.rings[self.ring].written.load(Relaxed));
+        (self.chunks - written) as usize * CHUNK_LEN
     }
 
     pub fn is_spill_behind(&self) -> bool {

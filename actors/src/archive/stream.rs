@@ -18,8 +18,8 @@ use super::{Channel, FeedStore};
 
 /// With less than this waiting, a compressor takes new segments.
 const ROOM_BELOW: usize = 4 << 20;
-/// With more, it has fallen behind.
-const OVERFLOW_ABOVE: usize = 28 << 20;
+/// With more than this waiting for all of them, the rest of the memory is left for a spill.
+pub(super) const OVERFLOW_ABOVE: usize = 28 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
@@ -148,8 +148,8 @@ impl CompressorQueue {
         self.bytes.load(Relaxed) > OVERFLOW_ABOVE / 2
     }
 
-    pub fn is_behind(&self) -> bool {
-        self.bytes.load(Relaxed) > OVERFLOW_ABOVE
+    pub fn bytes(&self) -> usize {
+        self.bytes.load(Relaxed)
     }
 
     pub fn drops(&self) -> u64 {

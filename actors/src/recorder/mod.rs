@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use dz_runtime::{ActorSpec, Mailbox, Supervisor, wall_ns};
+use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 
 use crate::board::Board;
 use crate::capture::{Hooks, HostWatch, Now, Watched};
@@ -81,6 +82,8 @@ impl Recorder {
         settings: &Settings,
         placement: &Placement,
     ) -> anyhow::Result<Self> {
+        // Each feed takes about ten descriptors, and a shell allows a thousand until asked for more.
+        let _ = getrlimit(RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(RLIMIT_NOFILE, most, most));
         let open = || {
             let (mode, metrics) =
                 (mode?, http::listen("metrics.listen_addr", settings.metrics_addr)?);

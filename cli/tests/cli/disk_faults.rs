@@ -13,7 +13,9 @@ fn objects(rig: &Rig) -> Vec<String> {
 fn publish(recorder: &Process, sent: &mut Numbered, count: usize) {
     for _ in 0..count {
         let published = scraped("segments_published_total");
+        let seen = scraped("datagrams_total");
         sent.send_on("pub0", 250);
+        wait_until("captured", || scraped("datagrams_total") == seen + 250.0);
         recorder.signal(Signal::SIGUSR1);
         wait_until("published", || scraped("segments_published_total") > published);
     }
