@@ -65,7 +65,12 @@ impl Fleet {
     fn start(rig: &Rig, limit: Duration) -> Option<Self> {
         let (store, publisher) = (Store::with_schema(rig)?, Arc::new(Publisher::default()));
         // Copies, so that a build meanwhile changes nothing.
-        rig.sh(&format!("cp {RECORDER} recorder; cp {LOADER} loader"));
+        rig.sh(&match std::env::var("SOAK_BINARIES") {
+            Ok(dir) => {
+                format!("cp '{dir}/dz-recorder' recorder; cp '{dir}/dz-recorder-load' loader")
+            }
+            Err(_) => format!("cp {RECORDER} recorder; cp {LOADER} loader"),
+        });
         let [recorder, loader] =
             ["recorder", "loader"].map(|it| rig.path(it).display().to_string());
         let (endpoint, proxy) = proxy(&store);
