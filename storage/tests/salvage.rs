@@ -78,12 +78,19 @@ fn publish(dirs: &FeedDirs) -> (Vec<u64>, Manifest) {
     (stamps.0, verify(&path).unwrap().manifest.unwrap())
 }
 
-/// Gives the rings' chunks to an object in a random order. Returns the frame after each write, with
-/// how many of each ring's chunks it holds, and then the manifest.
-fn grow(rng: &mut fastrand::Rng, rings: &[Vec<Chunk>]) -> (Vec<(Vec<u8>, Vec<usize>)>, Manifest) {
+/// The frame after a write.
+struct Written {
+    frame: Vec<u8>,
+    /// How many of each ring's it holds.
+    chunks: Vec<usize>,
+}
+
+/// Gives the rings' chunks to an object in a random order, writing after each.
+fn grow(rng: &mut fastrand::Rng, rings: &[Vec<Chunk>]) -> (Vec<Written>, Manifest) {
     let (header, opening) = (ObjectHeader::synthetic("ams"), Opening::of(SEGMENT, None));
     let mut object = GrowingObject::new(header, opening, rings.len(), 1).unwrap();
-    let (mut frame, mut writes) = (Vec::new(), vec![(Vec::new(), vec![0; rings.len()])]);
+    let (mut frame, mut writes) =
+        (Vec::new(), vec![Written { frame: Vec::new(), chunks: vec![0; rings.len()] }]);
     let mut turns = Vec::from_iter((0..rings.len()).flat_map(|ring| vec![ring; rings[ring].len()]));
     rng.shuffle(&mut turns);
     for ring in turns {
@@ -92,13 +99,14 @@ fn grow(rng: &mut fastrand::Rng, rings: &[Vec<Chunk>]) -> (Vec<(Vec<u8>, Vec<usi
         chunk.stamps.last().inspect(|latest_ns| object.pass(ring, **latest_ns));
         object.advance(u64::MAX).unwrap();
         frame.extend(object.take_output().unwrap());
-        writes.push((
-            frame.clone(),
-            (0..rings.len()).map(|it| object.chunks_consumed(it) as usize).collect(),
-        ));
+        let chunks = (0..rings.len()).map(|it| object.chunks_consumed(it) as usize).collect();
+        writes.push(Written { frame: frame.clone(), chunks });
     }
     let (rest, manifest) = object.finish().unwrap();
-    writes.push(([frame, rest].concat(), rings.iter().map(Vec::len).collect()));
+    writes.push(Written {
+        frame: [frame, rest].concat(),
+        chunks: rings.iter().map(Vec::len).collect(),
+    });
     (writes, manifest)
 }
 
@@ -115,13 +123,14 @@ fn a_frame_torn_anywhere_and_any_spill_give_each_packet_once_or_declare_it() {
         let rings = capture(&mut rng, count);
         let all = Vec::from_iter((1..=200).map(|nth| START_NS + nth * STEP_NS));
         let (writes, manifest) = grow(&mut rng, &rings);
-        std::fs::write(dirs.frame_path(SEGMENT), &writes[writes.len() - 1].0).unwrap();
+        std::fs::write(dirs.frame_path(SEGMENT), &writes[writes.len() - 1].frame).unwrap();
         dirs.commit_frame(SEGMENT, &manifest).unwrap();
         assert_eq!(publish(&dirs), (all.clone(), manifest));
 
         // A write was under way. A power cut can also have taken what the rings were told was written.
         let nth = rng.usize(..writes.len() - 1);
-        let ((whole, written), longer) = (&writes[nth], &writes[nth + 1].0);
+        let (Written { frame: whole, chunks: written }, longer) =
+            (&writes[nth], &writes[nth + 1].frame);
         std::fs::write(dirs.frame_path(SEGMENT), &longer[..rng.usize(whole.len()..=longer.len())])
             .unwrap();
         let mut on_disk = Vec::new();

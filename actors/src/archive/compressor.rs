@@ -64,7 +64,7 @@ impl Compressor {
         let object = &mut objects[nth];
         if let Content::Growing(growing) = &mut object.content {
             growing.push(ring, chunk);
-            object.waiting_since.get_or_insert(started);
+            object.write_by.get_or_insert(started + HAND_ON_AFTER);
         }
         Ok(())
     }
@@ -75,6 +75,8 @@ impl Actor for Compressor {
         // After a panic, the rings spill what these had not written.
         let mut objects = Vec::<Object>::new();
         while !context.stop.is_requested() {
+            // Here, since a completion between a file's turn and the wait below would wake nobody.
+            executor::share_core().await;
             context.fault_point();
             let now = Instant::now();
             self.delivery.take().map(|it| self.accept(&mut objects, it, now)).transpose()?;
@@ -88,7 +90,6 @@ impl Actor for Compressor {
                     nth += 1;
                 }
             }
-            executor::share_core().await;
             if has_more {
                 continue;
             }
@@ -114,8 +115,8 @@ struct Object {
     stream: StreamGuard,
     content: Content,
     file: Appender,
-    /// When the oldest chunk was started that is not on its way to the file.
-    waiting_since: Option<Instant>,
+    /// Set while any chunk is not on its way to the file: when the oldest must be.
+    write_by: Option<Instant>,
     /// What each piece of the file completes, from the first that is not synced.
     checkpoints: VecDeque<Checkpoint>,
     /// The file's mark for the first of those.
@@ -127,6 +128,7 @@ enum Content {
     Growing(Box<GrowingObject>),
     /// All its bytes are on their way to the file.
     Finished(Box<Manifest>),
+    /// Only while one of those is being taken apart.
     Gone,
 }
 
@@ -147,7 +149,7 @@ impl Object {
             stream: guard,
             content: Content::Growing(Box::new(growing)),
             file,
-            waiting_since: None,
+            write_by: None,
             checkpoints: VecDeque::new(),
             first_mark: 1,
             latest: Checkpoint::default(),
@@ -155,8 +157,7 @@ impl Object {
     }
 
     fn compress(&mut self, now: Instant) -> io::Result<Advance> {
-        let (Content::Growing(growing), Some(since)) = (&mut self.content, self.waiting_since)
-        else {
+        let (Content::Growing(growing), Some(write_by)) = (&mut self.content, self.write_by) else {
             return Ok(Advance::Waiting);
         };
         if self.file.unwritten_bytes() >= UNWRITTEN_MAX {
@@ -171,14 +172,14 @@ impl Object {
             }
         }
         let advance = growing.advance(STEP_BYTES)?;
-        let is_due = advance == Advance::Waiting && now >= since + HAND_ON_AFTER;
+        let is_due = advance == Advance::Waiting && now >= write_by;
         if advance != Advance::Complete && !is_due && growing.output_len() < WRITE_LEN {
             return Ok(advance);
         }
 
         let chunks = Vec::from_iter((0..rings.len()).map(|ring| growing.chunks_consumed(ring)));
         let has_rest = (0..rings.len()).any(|ring| growing.chunks_pushed(ring) > chunks[ring]);
-        self.waiting_since = has_rest.then(|| now + 2 * MERGE_TICK - HAND_ON_AFTER);
+        self.write_by = has_rest.then(|| now + 2 * MERGE_TICK);
         let checkpoint = Checkpoint { chunks, until_ns: growing.complete_until_ns() };
         let output = match std::mem::replace(&mut self.content, Content::Gone) {
             Content::Growing(growing) if advance == Advance::Complete => {
@@ -249,10 +250,10 @@ impl Object {
 
     fn deadline(&self, now: Instant) -> Option<Instant> {
         let is_merged = self.stream.0.rings.len() > 1;
-        let of_content = match (&self.content, self.waiting_since) {
+        let of_content = match (&self.content, self.write_by) {
             (Content::Growing(_), _) if self.file.unwritten_bytes() >= UNWRITTEN_MAX => None,
             (Content::Growing(_), Some(_)) if is_merged => Some(now + MERGE_TICK),
-            (Content::Growing(_), since) => since.map(|since| since + HAND_ON_AFTER),
+            (Content::Growing(_), write_by) => write_by,
             _ => Some(now + MERGE_TICK),
         };
         of_content.into_iter().chain(self.file.deadline()).min()

@@ -265,10 +265,13 @@ impl FeedRun {
 
     /// The quiet time since the last object was watched too, so it is not blind.
     pub fn watched_until(&self, feed: &FeedStore, until_ns: u64) {
-        let all_published = feed.is_all_published();
-        if let Some(end) =
-            feed.dirs.chain_end().filter(|_| all_published && self.cuts.is_complete())
-        {
+        // If its last segment was lost, the next run must declare that time.
+        let last =
+            self.cuts.sealed_below().checked_sub(1).map(|seq| Segment { run: self.id, seq }.id());
+        let is_whole =
+            |end: &ChainEnd| last.as_ref().is_none_or(|last| end.last.as_ref() == Some(last));
+        let has_finished = feed.is_all_published() && self.cuts.is_complete();
+        if let Some(end) = feed.dirs.chain_end().filter(|end| has_finished && is_whole(end)) {
             feed.try_to_set_chain_end(ChainEnd { until_ns: until_ns.max(end.until_ns), ..end });
         }
     }

@@ -184,7 +184,7 @@ pub(super) struct RingPlaces {
 }
 
 /// Sends each packet to a ring of its group's feed, and any other to [`OTHER_TRAFFIC`]. The ring's
-/// own filter, which sees the packet as this does, looks at the rest.
+/// own filter looks at the rest.
 pub(super) fn by_group(feeds: &[RingPlaces], device: &Device) -> Vec<sock_filter> {
     let mut p = Program::default();
     let mut next_feed = p.op(BPF_RET | BPF_K, OTHER_TRAFFIC as u32);
@@ -194,18 +194,25 @@ pub(super) fn by_group(feeds: &[RingPlaces], device: &Device) -> Vec<sock_filter
         let other = if rings.len() == 1 { next_feed } else { p.jump(next_feed) };
         next_feed = p.branch(BPF_JEQ, group.to_bits(), chosen, other);
     }
-    // A packet that is leaving starts at its link header and one that comes in does not, so these
-    // offsets are from a named header.
-    let at = |header: i32, offset: i32| (header + offset) as u32;
-    if device.is_ethernet() {
-        let plain = p.op(BPF_LD | BPF_W | BPF_ABS, at(libc::SKF_LL_OFF, 14 + 16));
+    let destination_at = |p: &mut Program, ip: i32| {
         p.jump(next_feed);
+        p.op(BPF_LD | BPF_W | BPF_ABS, (ip + 16) as u32)
+    };
+    // A packet that comes in starts after its link header here, and one that leaves starts at it.
+    // Offsets from a named header would serve both, but older kernels cannot follow them into a
+    // packet's pages, where some drivers leave the IP header.
+    let (incoming, outgoing) = if device.is_ethernet() {
         // The kernel has lifted out the outer VLAN tag; an inner one is still in the frame.
-        let tagged = p.op(BPF_LD | BPF_W | BPF_ABS, at(libc::SKF_LL_OFF, 18 + 16));
-        p.if_any((BPF_H | BPF_ABS, at(libc::SKF_LL_OFF, 12)), &[IPV4], plain, tagged);
+        let by_type = |p: &mut Program, ether_type: (u32, u32), ip: i32| {
+            let (plain, tagged) = (destination_at(p, ip), destination_at(p, ip + 4));
+            p.if_any(ether_type, &[IPV4], plain, tagged)
+        };
+        let incoming = by_type(&mut p, ancillary(libc::SKF_AD_PROTOCOL), 0);
+        (incoming, by_type(&mut p, (BPF_H | BPF_ABS, 12), 14))
     } else {
-        p.op(BPF_LD | BPF_W | BPF_ABS, at(libc::SKF_NET_OFF, 16));
-    }
+        (destination_at(&mut p, 0), destination_at(&mut p, libc::SKF_NET_OFF))
+    };
+    p.if_any(ancillary(libc::SKF_AD_PKTTYPE), &[libc::PACKET_OUTGOING.into()], outgoing, incoming);
     p.finish()
 }
 

@@ -192,7 +192,6 @@ impl Args {
     }
 }
 
-/// Its files do not say which port has which role.
 /// The status still counts when whoever was reading has seen enough.
 fn print(text: &str) -> anyhow::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {

@@ -39,7 +39,7 @@ fn the_package_has_both_programs_their_pages_and_units_that_verify() {
     // It exits with 0 after a key that it does not know, so it must also say nothing.
     let said = rig.sh("cd root/usr/lib/systemd/system; mkdir dz-recorder.service.d
         cp ../../../share/dz-recorder/config/cpuset.conf dz-recorder.service.d
-        usr=$(realpath ../../..); sed -i \"s|ExecStart=/usr|ExecStart=$usr|\" *.service
+        usr=$(realpath ../../..); sed -i \"/^Exec/s|=/usr|=$usr|\" *.service
         MANPATH=$usr/share/man systemd-analyze verify ./*.service ./*.timer 2>&1 || echo failed");
     assert_eq!(said, "");
 }
