@@ -65,12 +65,15 @@ pub(super) struct HostNotes {
     /// That stamp as of the last watch written, if the watch reached it.
     covered_ns: Option<u64>,
     written_at: Option<Instant>,
+    /// The tap has stopped, and all that was known by then is written. After a reload news keeps
+    /// coming, and each piece would open another segment.
+    is_finished: bool,
 }
 
 impl HostNotes {
     pub fn new(inbox: Inbox<HostNews>, feed_latest_ns: Arc<AtomicU64>) -> Self {
-        let (early, waiting, written_at) = Default::default();
-        Self { inbox, early, waiting, feed_latest_ns, covered_ns: Some(0), written_at }
+        let (early, waiting, written_at, is_finished) = Default::default();
+        Self { inbox, early, waiting, feed_latest_ns, covered_ns: Some(0), written_at, is_finished }
     }
 
     fn is_due(&self, now: Instant) -> bool {
@@ -81,11 +84,18 @@ impl HostNotes {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.early.is_none() && self.waiting.is_empty()
+        self.is_finished
     }
 
     /// `latest_ns` is the stamp of the last packet that `sink` took.
     pub fn turn(&mut self, next: Next, latest_ns: u64, now: Instant, sink: &mut impl Sink) {
+        if !self.is_finished {
+            self.pass_on(next, latest_ns, now, sink);
+            self.is_finished = matches!(next, Next::End(_)) && self.waiting.is_empty();
+        }
+    }
+
+    fn pass_on(&mut self, next: Next, latest_ns: u64, now: Instant, sink: &mut impl Sink) {
         // A loss that went ahead of its packets could land in an earlier object, and be evicted.
         let passed_ns = match next {
             Next::End(_) => u64::MAX,

@@ -84,10 +84,17 @@ fn a_filesystem_that_fills_and_is_freed_costs_only_what_is_declared() {
         let Some(()) = rig.mount(kind, 200) else { return };
         let recorder = rig.record(&config(&feed(0, "sub0"), "", ""));
         assert_eq!(status()["disk"]["direct_io"], kind == "ext4");
-        let traffic = Numbered::to(0, 1000).in_background(10);
+        let fill = || {
+            rig.sh("fallocate -l 150M disk/most 2>/dev/null || true; cat /dev/zero >> disk/rest 2>/dev/null || true")
+        };
+        // Less than the smallest segment, so that there is no object to evict.
+        let mut sent = Numbered::to(0, 1000);
+        sent.send_on("pub0", 200);
         pause(200);
+        fill();
+        let traffic = sent.in_background(10);
         wait_until("drops are declared", || {
-            rig.sh("fallocate -l 150M disk/most 2>/dev/null || true; cat /dev/zero >> disk/rest 2>/dev/null || true");
+            fill();
             scraped("writer_drops_total") > 0.0
         });
         assert!(scraped("write_failures_total") > 0.0 && http(METRICS, "GET /readyz", "").0 == 503);

@@ -63,6 +63,27 @@ fn feeds_come_and_go_on_one_hook_while_another_loses_nothing() {
 }
 
 #[test]
+fn a_removed_feed_ends_with_one_object_however_long_that_takes_to_finish() {
+    let Some(((), mut rig)) = tools(&["fsfreeze"]).zip(Rig::new()) else { return };
+    let Some(()) = rig.mount("ext4", 256) else { return };
+    let recorder = rig.record(&config(&feeds(&[0, 1]), "", ""));
+    let mut sent = Numbered::to(1, 100);
+    sent.send_on("pub0", 20);
+    rig.sh("fsfreeze -f disk");
+    rig.write("recorder.toml", config(&feeds(&[0]), "", ""));
+    recorder.signal(Signal::SIGHUP);
+    // The host is read several times meanwhile.
+    pause(600);
+    rig.sh("fsfreeze -u disk");
+    recorder.wait_for_log("reloaded: added=[] changed=[] removed=[f1]");
+    recorder.stop();
+
+    let archive = rig.archive(1);
+    archive.assert_whole(&sent);
+    assert_eq!(archive.manifests.len(), 1);
+}
+
+#[test]
 fn a_changed_feed_begins_a_new_run_and_is_blind_in_between() {
     for mode in ["afpacket", "socket"] {
         let Some(rig) = Rig::new() else { return };
