@@ -26,7 +26,7 @@ const LOSSES: &str = "Traffic | Sent a second | Lost in all runs";
 
 #[derive(Default)]
 pub struct Cost {
-    whole_job: f64,
+    pub whole_job: f64,
     /// The same, without start-up and shutdown.
     running: f64,
     /// Stored, for each datagram.

@@ -12,6 +12,8 @@ use crate::traffic::Kind;
 
 /// Each halves the logarithm of the range that is left.
 const PROBES: usize = 5;
+/// The search starts this far below the sender's top speed.
+const RANGE: f64 = 16.0;
 /// In staging when the traffic ends. More would be a debt, and not a rate.
 const BACKLOG_MEBIBYTES_MAX: f64 = 1024.0;
 
@@ -88,16 +90,17 @@ pub fn lossless_rate(bench: &Bench, disk: Disk) -> anyhow::Result<()> {
     let (dir, throttle) = (scratch.path(), disk.throttle(scratch.path())?);
     let (setup, most) = (throttle.as_ref().map(Throttle::enter).unwrap_or_default(), flood(dir)?.1);
     let search = |recorder: Recorder| {
-        let (mut low, mut high, mut best) = (most / 8.0, most, Cost::default());
+        let (mut low, mut high, mut best) = (most / RANGE, most, None);
         for _ in 0..PROBES {
             let rate = (low * high).sqrt();
             let cost = recorder(dir, &setup, &|| send_for(dir, rate, bench.seconds))?;
+            eprintln!("at {rate:.0} a second, {} were lost", cost.lost);
             match cost.lost == 0.0 && cost.waiting_mebibytes <= BACKLOG_MEBIBYTES_MAX {
-                true => (low, best) = (rate, cost),
+                true => (low, best) = (rate, Some(cost)),
                 false => high = rate,
             }
         }
-        anyhow::Ok(best)
+        best.ok_or_else(|| anyhow::anyhow!("every rate lost some, down to {high:.0} a second"))
     };
     let runs = bench.repeat(|| Ok((search(record)?, search(piped)?)))?;
     let pairs = |of: fn(&Cost) -> f64| {
@@ -114,8 +117,8 @@ pub fn lossless_rate(bench: &Bench, disk: Disk) -> anyhow::Result<()> {
 pub fn disk_traffic(bench: &Bench) -> anyhow::Result<()> {
     let scratch = large_traffic(bench)?;
     let dir = scratch.path();
-    // The sender's top speed is the one measure of this machine that is at hand.
-    let steady = flood(dir)?.1 * 0.4;
+    // Three quarters of the recorder's core, by what a datagram costs on this machine.
+    let steady = 0.75e9 / record(dir, "", &|| flood(dir))?.whole_job;
     for (disk, rate, seconds) in
         [(Disk::AsItIs, steady, 10), (Disk::Throttled, steady, 10), (Disk::AsItIs, 1e8, 2)]
     {

@@ -336,11 +336,13 @@ fn a_disk_that_the_spool_has_filled_empties_again_and_costs_only_what_is_declare
     script.lock().unwrap().always = None;
     wait_until("it has room", || scraped("writable") == 1.0);
     let mut sent = traffic.finish();
-    wait_until("the last one lands", || {
+    wait_until("one follows the last drop", || {
+        let dropped = scraped("inline_ring_dropped_total");
         sent.send_on("pub0", 1);
         pause(200);
-        scraped("inline_spool_windows") == 0.0
+        scraped("inline_ring_dropped_total") == dropped
     });
+    wait_until("it lands", || scraped("inline_spool_windows") == 0.0);
     recorder.stop();
     let sum = "(SELECT count() FROM db.datagram FINAL) + sumIf(missing_count, reason = 'own_loss')";
     assert_eq!(
