@@ -58,7 +58,7 @@ struct Write {
 
 enum Step {
     Queued,
-    Started(Operation),
+    Started(Operation, Caching),
     Done,
 }
 
@@ -225,7 +225,8 @@ impl Appender {
     fn collect_writes(&mut self, file: &File, now: Instant) {
         for nth in 0..self.writes.len() {
             let write = &mut self.writes[nth];
-            let Step::Started(operation) = &write.step else { continue };
+            let Step::Started(operation, caching) = &write.step else { continue };
+            let was_direct = *caching == Caching::Direct;
             let error = match operation.result() {
                 None => continue,
                 Some(Ok(len)) if len == write.len => {
@@ -236,8 +237,11 @@ impl Appender {
                 Some(Err(error)) => error,
             };
             write.step = Step::Queued;
-            if error.raw_os_error() == Some(libc::EINVAL) {
+            // Several may be refused, and none of them is a failure.
+            if was_direct && errno(&error) == libc::EINVAL {
                 file.stop_direct_io();
+                self.caching = Caching::Buffered;
+                continue;
             }
             self.failed(&error, now);
             let lasts = self.failing.is_some_and(|it| now >= it.since + GIVE_UP_AFTER);
@@ -274,7 +278,7 @@ impl Appender {
         };
         for write in self.writes.iter_mut().take(at_once) {
             if matches!(write.step, Step::Queued) {
-                write.step = Step::Started(file.write(&write.pieces, write.offset));
+                write.step = Step::Started(file.write(&write.pieces, write.offset), self.caching);
             }
         }
     }
@@ -366,6 +370,7 @@ mod tests {
                 let expected = Vec::from_iter((0..80).flat_map(|byte| vec![byte; len(byte)]));
                 assert!(std::fs::read(path).unwrap() == expected, "{nth}");
                 assert_eq!((file.synced_mark(), file.unwritten_bytes()), (79, 0));
+                assert_eq!(file.take_failures(), 0);
             }
         });
     }
